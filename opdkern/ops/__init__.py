@@ -1,0 +1,1 @@
+"""The public losses, their engine and their references."""

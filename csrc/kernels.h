@@ -1,0 +1,73 @@
+// What the CPU kernels take and offer. opdkern/kernels/interface.py gives the meaning of each.
+#pragma once
+
+#include <cstdint>
+
+namespace opdkern {
+
+using Index = std::int64_t;
+
+// A matrix of fp32 or bf16 with contiguous rows.
+struct Tile {
+  void* data;
+  Index stride;
+  bool bf16;
+};
+
+// logit = scale * raw, or cap * tanh(scale * raw / cap) where cap is not zero.
+struct Logits {
+  Tile raw;
+  float scale, cap;
+};
+
+// The rows of a call, and the part of the vocabulary that its tiles hold.
+struct Extent {
+  Index rows, columns, first_column;
+  int threads;
+};
+
+enum Stat { kPeakIndex, kPeak, kLogSum, kEntropy, kTeacherPeak, kTeacherLogSum, kTeacherAtPeak, kCentre, kDivergence };
+enum Kind { kReverseKL, kForwardKL, kJSD };
+enum Regulation { kUnregulated, kClip, kLogScale };
+
+struct SoftmaxGradient {
+  Tile coefficients, ids, values, out;
+  Index id_count;
+};
+
+struct Divergence {
+  Logits student, teacher;
+  int kind;
+  double beta;
+  bool find_stats;
+  Tile upstream, out;  // out.data is null where no gradient is wanted
+};
+
+struct Advantages {
+  const float *logprobs, *teacher_logprobs;
+  const std::uint8_t* mask;  // or null
+  float *out, *sums;
+  Index segment;
+  int regulation;
+  float low, high;
+};
+
+struct RowKernels {
+  void (*softmax_stats)(Extent, Logits, Tile stats);
+  void (*softmax_gradient)(Extent, Logits, Tile stats, SoftmaxGradient);
+  void (*divergence)(Extent, Divergence, Tile stats);
+  void (*advantages)(Extent, Advantages);
+};
+
+extern const RowKernels baseline_kernels, avx2_kernels, avx512_kernels;
+
+// A bf16 operand, indexed by its free dimension and by the one that is summed over. One stride is 1.
+struct Operand {
+  const std::uint16_t* data;
+  Index free_stride, depth_stride;
+};
+
+// out[m, n] (+)= a[m, k] b[k, n], summed in fp32. Needs AVX512-BF16; false if memory ran out.
+bool matmul_bf16(Operand a, Operand b, float* out, Index out_stride, Index m, Index n, Index k, bool add, int threads);
+
+}  // namespace opdkern

@@ -1,0 +1,111 @@
+// The Python binding. It takes addresses and strides, and includes no torch header, so one build serves every torch.
+// opdkern/kernels/native.py is its only caller, and answers for the arguments.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <new>
+#include <string>
+#include <vector>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "kernels.h"
+
+namespace py = pybind11;
+using namespace opdkern;
+
+namespace {
+
+using Address = std::uintptr_t;
+using TileArgs = std::tuple<Address, Index, bool>;
+using LogitArgs = std::tuple<TileArgs, float, float>;
+using ExtentArgs = std::tuple<Index, Index, Index, int>;
+using OperandArgs = std::tuple<Address, Index, Index>;
+
+Tile tile(TileArgs x) { return {(void*)std::get<0>(x), std::get<1>(x), std::get<2>(x)}; }
+Logits logits(LogitArgs x) { return {tile(std::get<0>(x)), std::get<1>(x), std::get<2>(x)}; }
+Extent extent(ExtentArgs x) { return {std::get<0>(x), std::get<1>(x), std::get<2>(x), std::get<3>(x)}; }
+[[maybe_unused]] Operand operand(OperandArgs x) {
+  return {(const std::uint16_t*)std::get<0>(x), std::get<1>(x), std::get<2>(x)};
+}
+
+// The instruction sets that this processor runs, weakest first.
+std::vector<std::pair<std::string, const RowKernels*>> instruction_sets() {
+  std::vector<std::pair<std::string, const RowKernels*>> sets{{"baseline", &baseline_kernels}};
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.emplace_back("avx2", &avx2_kernels);
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+    return sets;
+  sets.emplace_back("avx512", &avx512_kernels);
+  if (__builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512_bf16", &avx512_kernels);
+#endif
+  return sets;
+}
+
+// A fresh buffer otherwise costs a page fault for every 4 KB. Only a hint, so failure does not matter.
+void prefer_huge_pages([[maybe_unused]] Address begin, [[maybe_unused]] Index bytes) {
+#ifdef __linux__
+  constexpr Address kHugePage = 2 << 20;
+  const Address first = (begin + kHugePage - 1) / kHugePage * kHugePage, last = (begin + bytes) / kHugePage * kHugePage;
+  if (first < last) madvise((void*)first, last - first, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  py::class_<RowKernels>(module, "RowKernels")
+      .def(
+          "softmax_stats",
+          [](const RowKernels& self, ExtentArgs size, LogitArgs student, TileArgs stats) {
+            self.softmax_stats(extent(size), logits(student), tile(stats));
+          },
+          without_gil)
+      .def(
+          "softmax_gradient",
+          [](const RowKernels& self, ExtentArgs size, LogitArgs student, TileArgs stats, TileArgs coefficients,
+             TileArgs ids, TileArgs values, Index id_count, TileArgs out) {
+            self.softmax_gradient(extent(size), logits(student), tile(stats),
+                                  {tile(coefficients), tile(ids), tile(values), tile(out), id_count});
+          },
+          without_gil)
+      .def(
+          "divergence",
+          [](const RowKernels& self, ExtentArgs size, LogitArgs student, LogitArgs teacher, int kind, double beta,
+             TileArgs stats, bool find_stats, TileArgs upstream, TileArgs out) {
+            self.divergence(extent(size),
+                            {logits(student), logits(teacher), kind, beta, find_stats, tile(upstream), tile(out)},
+                            tile(stats));
+          },
+          without_gil)
+      .def(
+          "advantages",
+          [](const RowKernels& self, ExtentArgs size, Address logprobs, Address teacher_logprobs, Address mask,
+             Address out, Address sums, Index segment, int regulation, float low, float high) {
+            self.advantages(extent(size), {(float*)logprobs, (float*)teacher_logprobs, (std::uint8_t*)mask, (float*)out,
+                                           (float*)sums, segment, regulation, low, high});
+          },
+          without_gil);
+
+#ifdef __x86_64__
+  module.def(
+      "matmul_bf16",
+      [](OperandArgs a, OperandArgs b, Address out, Index stride, Index m, Index n, Index k, bool add, int threads) {
+        if (!matmul_bf16(operand(a), operand(b), (float*)out, stride, m, n, k, add, threads)) throw std::bad_alloc();
+      },
+      without_gil);
+#endif
+
+  module.def("instruction_sets", instruction_sets, py::return_value_policy::reference);
+  module.def("prefer_huge_pages", prefer_huge_pages);
+#ifdef _OPENMP
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+}

@@ -1,0 +1,106 @@
+// Rearranges a bf16 operand into panels for AVX512-BF16, whose dot product takes pairs that are adjacent in depth.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels.h"
+
+namespace opdkern {
+namespace {
+
+// A panel holds, for each pair in depth, this many pairs along the free dimension. Edges are filled with zeros.
+constexpr Index kPanel = 64;
+using Pair = std::uint32_t;
+
+inline Index min(Index a, Index b) { return a < b ? a : b; }
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+inline std::uint32_t first_lanes(Index count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
+
+inline Operand offset(Operand x, Index free, Index depth) {
+  return {x.data + free * x.free_stride + depth * x.depth_stride, x.free_stride, x.depth_stride};
+}
+
+inline __m512i load_up_to_32(const std::uint16_t* source, Index count) {
+  return _mm512_maskz_loadu_epi16(first_lanes(count), source);
+}
+
+// The free dimension is contiguous: interleave two lines at a time.
+inline void pack_interleaving(Operand x, Index width, Index depth, Pair* panels) {
+  typedef std::uint16_t Words __attribute__((vector_size(64)));
+  Words low{};
+  for (int i = 0; i < 32; ++i) low[i] = i / 2 + i % 2 * 32;
+  const Words high = low + 16;
+  const Index pairs = ceil_div(depth, 2);
+  for (Index pair = 0; pair < pairs; ++pair) {
+    const std::uint16_t* line = x.data + 2 * pair * x.depth_stride;
+    const Index second_width = 2 * pair + 1 < depth ? width : 0;
+    for (Index i = 0; i < ceil_div(width, kPanel) * kPanel; i += 32) {
+      const __m512i even = load_up_to_32(line + i, width - i);
+      const __m512i odd = load_up_to_32(line + x.depth_stride + i, second_width - i);
+      Pair* target = panels + (i / kPanel * pairs + pair) * kPanel + i % kPanel;
+      _mm512_store_si512(target, _mm512_permutex2var_epi16(even, (__m512i)low, odd));
+      _mm512_store_si512(target + 16, _mm512_permutex2var_epi16(even, (__m512i)high, odd));
+    }
+  }
+}
+
+// Depth is contiguous, so the pairs exist: transpose them 16 x 16 at a time, by four perfect shuffles.
+inline void pack_transposing(Operand x, Index width, Index depth, Pair* panels) {
+  const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  const Index pairs = ceil_div(depth, 2);
+  for (Index i = 0; i < ceil_div(width, kPanel) * kPanel; i += 16) {
+    for (Index pair = 0; pair < pairs; pair += 16) {
+      __m512i lines[16], shuffled[16];
+#pragma GCC unroll 16
+      for (int j = 0; j < 16; ++j)
+        lines[j] = load_up_to_32(x.data + (i + j) * x.free_stride + 2 * pair, i + j < width ? depth - 2 * pair : 0);
+#pragma GCC unroll 4
+      for (int round = 0; round < 4; ++round) {
+#pragma GCC unroll 8
+        for (int j = 0; j < 8; ++j) {
+          shuffled[2 * j] = _mm512_permutex2var_epi32(lines[j], low, lines[j + 8]);
+          shuffled[2 * j + 1] = _mm512_permutex2var_epi32(lines[j], high, lines[j + 8]);
+        }
+#pragma GCC unroll 16
+        for (int j = 0; j < 16; ++j) lines[j] = shuffled[j];
+      }
+      Pair* target = panels + (i / kPanel * pairs + pair) * kPanel + i % kPanel;
+#pragma GCC unroll 16
+      for (int j = 0; j < 16; ++j)
+        if (pair + j < pairs) _mm512_store_si512(target + j * kPanel, lines[j]);
+    }
+  }
+}
+
+inline void pack(Operand x, Index width, Index depth, Pair* panels) {
+  (x.depth_stride == 1 ? pack_transposing : pack_interleaving)(x, width, depth, panels);
+}
+
+// Pulls a block of an operand into cache a few lines at a time, while the block before it is multiplied.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(Operand x, Index width, Index depth, Index steps) : run_((const char*)x.data) {
+    const bool along_depth = x.depth_stride == 1;
+    stride_ = 2 * (along_depth ? x.free_stride : x.depth_stride);
+    run_bytes_ = 2 * (along_depth ? depth : width);
+    runs_left_ = along_depth ? width : depth;
+    lines_per_step_ = ceil_div(runs_left_ * ceil_div(run_bytes_, 64), steps);
+  }
+
+  __attribute__((always_inline)) void step() {
+    for (Index i = 0; i < lines_per_step_ && runs_left_ > 0; ++i) {
+      _mm_prefetch(run_ + position_, _MM_HINT_T1);
+      position_ += 64;
+      if (position_ >= run_bytes_) position_ = 0, run_ += stride_, --runs_left_;
+    }
+  }
+
+ private:
+  const char* run_ = nullptr;
+  Index stride_ = 0, run_bytes_ = 0, runs_left_ = 0, lines_per_step_ = 0, position_ = 0;
+};
+
+}  // namespace
+}  // namespace opdkern

@@ -1,0 +1,130 @@
+"""What a back end offers the engine: a matrix product, and statistics and gradients of rows of logits."""
+
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Kernels number these options by their position.
+KINDS = ("reverse_kl", "forward_kl", "jsd")
+REGULATIONS = (None, "clip", "log_scale")
+
+# Stands in for a logit of minus infinity: it has no mass, and zero times it is zero.
+LOGIT_FLOOR = -1e30
+# Token ids travel beside the statistics, as fp32.
+MAX_VOCAB = 2**24
+# The advantage kernel gives each task this many tokens, so that one long packed row is still spread out.
+SEGMENT = 4096
+
+
+class Logits(NamedTuple):
+    """A tile whose logits are `scale * raw`, or `cap * tanh(scale * raw / cap)` where `cap` is not zero."""
+
+    raw: Tensor
+    scale: float = 1.0
+    cap: float = 0.0
+
+
+class Stat(IntEnum):
+    """Columns of row statistics. A log-prob is `(logit - PEAK) - LOG_SUM`: kept apart, they resolve p next to 1."""
+
+    PEAK_INDEX = 0
+    PEAK = 1
+    LOG_SUM = 2
+    ENTROPY = 3
+    TEACHER_PEAK = 4
+    TEACHER_LOG_SUM = 5
+    TEACHER_AT_PEAK = 6  # the teacher's logit at the student's peak
+    CENTRE = 7  # the mean under p of the gradient's score, less the score at the peak
+    DIVERGENCE = 8
+
+
+SOFTMAX_STATS = int(Stat.TEACHER_PEAK)
+DIVERGENCE_STATS = len(Stat)
+
+
+class SoftmaxGradient(NamedTuple):
+    """A gradient by the logits: `p * (constant + linear * log p)`, except at `ids`, where it is `values`."""
+
+    stats: Tensor
+    coefficients: Tensor  # [rows, 2]: constant, linear
+    ids: Tensor  # [rows, k], distinct in each row, as floats
+    values: Tensor  # [rows, k]
+
+
+class Backend(ABC):
+    """Tiles have contiguous rows. Gradients are by the raw values, and go to `out`, never over the logits.
+
+    A gradient may cover any run of columns, from `first_column`. Its peak column takes the logits saved in the
+    statistics, since a product of another shape may round differently and that entry is a small difference.
+    """
+
+    name: str
+    sum_dtype = torch.float32
+    tile_dtypes: tuple[torch.dtype, ...]  # what the row kernels read and write
+
+    @abstractmethod
+    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type in which `matmul` takes values of this precision."""
+
+    @abstractmethod
+    def chunk_rows(self) -> int:
+        """Rows enough to keep a product with the whole head compute-bound."""
+
+    @abstractmethod
+    def walk_bytes(self) -> int:
+        """The best size for all the tiles of one step along the vocabulary."""
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Allocates a large buffer."""
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
+        """`out = a @ b`, or `out += a @ b`, with no rounding to the operands' type. Operands may be transposed."""
+
+    @abstractmethod
+    def softmax_stats(self, logits: Logits, stats: Tensor) -> None:
+        """Fills the first `SOFTMAX_STATS` columns of `stats`, from whole rows."""
+
+    @abstractmethod
+    def softmax_gradient(self, logits: Logits, gradient: SoftmaxGradient, first_column: int, out: Tensor) -> None:
+        """Writes the gradient out in full."""
+
+    @abstractmethod
+    def divergence(
+        self,
+        student: Logits,
+        teacher: Logits,
+        kind: str,
+        beta: float,
+        stats: Tensor,
+        *,
+        find_stats: bool,
+        upstream: Tensor | None = None,
+        first_column: int = 0,
+        out: Tensor | None = None,
+    ) -> None:
+        """Fills `stats` from whole rows, or writes the gradient times `upstream` ([rows, 1]) to `out`, or both."""
+
+    @abstractmethod
+    def advantages(
+        self,
+        logprobs: Tensor,
+        teacher_logprobs: Tensor,
+        mask: Tensor | None,
+        regulation: str | None,
+        low: float,
+        high: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Regulated advantages of contiguous [rows, length] inputs, and sums over each `SEGMENT` of each row.
+
+        The sums are [rows, segments, 4]: raw advantages, regulated ones, tokens clipped and tokens scored.
+        """
+
+
+def advantage_buffers(logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    rows, length = logprobs.shape
+    return logprobs.new_empty(rows, length), logprobs.new_empty(rows, (length + SEGMENT - 1) // SEGMENT, 4)

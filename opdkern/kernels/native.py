@@ -1,0 +1,108 @@
+"""The CPU back end: the C++ kernels of csrc/."""
+
+import torch
+from torch import Tensor
+
+from opdkern import _native  # type: ignore[attr-defined]
+from opdkern.kernels.interface import KINDS, REGULATIONS, SEGMENT, Logits, SoftmaxGradient, advantage_buffers
+from opdkern.kernels.portable import Portable
+
+INSTRUCTION_SETS = dict(_native.instruction_sets())
+THREADED: bool = _native.threaded
+
+_Tile = tuple[int, int, bool]
+
+
+def _address(tensor: Tensor | None) -> int:
+    if tensor is None:
+        return 0
+    if not tensor.is_cpu or (tensor.data_ptr() == 0 and tensor.numel()):
+        raise TypeError(f"the CPU kernels cannot read a {type(tensor).__name__} on {tensor.device}")
+    return tensor.data_ptr()
+
+
+def _tile(tensor: Tensor | None) -> _Tile:
+    if tensor is None:
+        return 0, 0, False
+    assert tensor.dtype in Native.tile_dtypes
+    assert tensor.stride(1) == 1 or tensor.shape[1] == 1
+    return _address(tensor), tensor.stride(0), tensor.dtype == torch.bfloat16
+
+
+def _logits(logits: Logits) -> tuple[_Tile, float, float]:
+    return _tile(logits.raw), logits.scale, logits.cap
+
+
+def _extent(tile: Tensor, first_column: int = 0) -> tuple[int, int, int, int]:
+    return tile.shape[0], tile.shape[1], first_column, torch.get_num_threads()
+
+
+def _operand(matrix: Tensor) -> tuple[int, int, int]:
+    free_stride, depth_stride = (
+        1 if size == 1 else step for size, step in zip(matrix.shape, matrix.stride(), strict=True)
+    )
+    assert 1 in (free_stride, depth_stride)
+    return _address(matrix), free_stride, depth_stride
+
+
+class Native(Portable):
+    name = "native"
+    tile_dtypes = (torch.float32, torch.bfloat16)
+
+    def __init__(self, instruction_set: str) -> None:
+        super().__init__()
+        self.instruction_set = instruction_set
+        self.has_bf16_product = instruction_set == "avx512_bf16"
+        self._kernels = INSTRUCTION_SETS[instruction_set]
+
+    def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype == torch.bfloat16 and self.has_bf16_product else torch.float32
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        buffer = super().empty(shape, dtype, device)
+        _native.prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
+        return buffer
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
+        if a.dtype != torch.bfloat16:
+            return super().matmul(a, b, out, add=add)
+        address, stride, _ = _tile(out)
+        threads = torch.get_num_threads()
+        _native.matmul_bf16(_operand(a), _operand(b.T), address, stride, *out.shape, a.shape[1], add, threads)
+
+    def softmax_stats(self, logits: Logits, stats: Tensor) -> None:
+        self._kernels.softmax_stats(_extent(logits.raw), _logits(logits), _tile(stats))
+
+    def softmax_gradient(self, logits: Logits, gradient: SoftmaxGradient, first_column: int, out: Tensor) -> None:
+        extent, id_count = _extent(out, first_column), gradient.ids.shape[1]
+        self._kernels.softmax_gradient(extent, _logits(logits), *map(_tile, gradient), id_count, _tile(out))
+
+    def divergence(
+        self,
+        student: Logits,
+        teacher: Logits,
+        kind: str,
+        beta: float,
+        stats: Tensor,
+        *,
+        find_stats: bool,
+        upstream: Tensor | None = None,
+        first_column: int = 0,
+        out: Tensor | None = None,
+    ) -> None:
+        tiles = _extent(student.raw, first_column), _logits(student), _logits(teacher)
+        self._kernels.divergence(*tiles, KINDS.index(kind), beta, _tile(stats), find_stats, _tile(upstream), _tile(out))
+
+    def advantages(
+        self,
+        logprobs: Tensor,
+        teacher_logprobs: Tensor,
+        mask: Tensor | None,
+        regulation: str | None,
+        low: float,
+        high: float,
+    ) -> tuple[Tensor, Tensor]:
+        out, sums = advantage_buffers(logprobs)
+        addresses = map(_address, (logprobs, teacher_logprobs, mask, out, sums))
+        self._kernels.advantages(_extent(logprobs), *addresses, SEGMENT, REGULATIONS.index(regulation), low, high)
+        return out, sums

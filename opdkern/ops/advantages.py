@@ -1,0 +1,149 @@
+"""Per-token constants for the policy losses: regulated OPD advantages, group advantages and rollout weights."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from opdkern import kernels
+from opdkern.kernels.interface import REGULATIONS, advantage_buffers
+from opdkern.ops import checks
+from opdkern.ops.objectives import MAX_LOG_RATIO
+from opdkern.ops.registration import register
+
+Regulation = Literal["clip", "log_scale"] | None
+# The paper gives no bounds. These are the ones in verl's recipe.
+DEFAULT_BOUNDS = (-10.0, 10.0)
+
+
+def checked_bounds(regulation: Regulation, bounds: tuple[float, float]) -> tuple[float, float]:
+    checks.choice("regulation", regulation, REGULATIONS)
+    pair = tuple(bounds) if isinstance(bounds, tuple | list) else ()
+    if len(pair) != 2 or not all(isinstance(bound, int | float) for bound in pair) or not pair[0] < 0 < pair[1]:
+        raise ValueError(f"bounds must be a pair (low, high) with low < 0 < high; got {bounds!r}")
+    if regulation != "clip":
+        checks.unused("bounds", pair, DEFAULT_BOUNDS, 'regulation="clip"')
+    return float(pair[0]), float(pair[1])
+
+
+def _advantages(
+    logprobs: Tensor, teacher_logprobs: Tensor, mask: Tensor | None, *options: Any
+) -> tuple[Tensor, Tensor]:
+    inputs = logprobs.contiguous(), teacher_logprobs.contiguous(), None if mask is None else mask.contiguous()
+    return kernels.select(logprobs.device, logprobs.dtype).advantages(*inputs, *options)
+
+
+register(
+    "advantages",
+    "(Tensor logprobs, Tensor teacher_logprobs, Tensor? mask, str? regulation, float low, float high)"
+    " -> (Tensor, Tensor)",
+    _advantages,
+    lambda logprobs, *_: advantage_buffers(logprobs),
+)
+
+
+def _constant_pair(names: tuple[str, str], first: Tensor, second: Tensor, mask: Tensor | None) -> list[Tensor]:
+    """Two checked per-token tensors, detached, in fp32 or wider."""
+    checks.floats(names[0], first)
+    checks.floats(names[1], second)
+    checks.per_token(names[1], second, first.shape, first.device)
+    if mask is not None:
+        checks.per_token("mask", mask, first.shape, first.device)
+    dtype = torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
+    return [first.detach().to(dtype), second.detach().to(dtype)]
+
+
+def opd_advantages(
+    logprobs: Tensor,
+    teacher_logprobs: Tensor,
+    *,
+    regulation: Regulation = None,
+    bounds: tuple[float, float] = DEFAULT_BOUNDS,
+    mask: Tensor | None = None,
+    return_stats: bool = False,
+) -> Any:
+    """`teacher_logprobs - logprobs`, clipped to `bounds` or log-scaled as `regulation` says, in one kernel.
+
+    The result is a constant, and zero where `mask` is. With `return_stats` it comes with a dict: "response_mean" and
+    "raw_response_mean" (before regulation) over the last dimension's scored tokens, and the scalar "clip_fraction".
+    """
+    low, high = checked_bounds(regulation, bounds)
+    pair = _constant_pair(("logprobs", "teacher_logprobs"), logprobs, teacher_logprobs, mask)
+    shape = logprobs.shape
+    flat = math.prod(shape[:-1]), shape[-1] if shape else 1
+    flat_mask = None if mask is None else mask.bool().reshape(flat)
+    advantages, sums = torch.ops.opdkern.advantages.default(
+        *(x.reshape(flat) for x in pair), flat_mask, regulation, low, high
+    )
+    advantages = advantages.view(shape)
+    if not return_stats:
+        return advantages
+    sums = sums.sum(1)
+    raw_means, means = (sums[:, :2] / sums[:, 3:].clamp(min=1)).unbind(1)
+    clipped, scored = sums[:, 2:].sum(0).unbind()
+    return advantages, {
+        "response_mean": means.reshape(shape[:-1]),
+        "raw_response_mean": raw_means.reshape(shape[:-1]),
+        "clip_fraction": clipped / scored.clamp(min=1),
+    }
+
+
+def group_advantages(rewards: Tensor, groups: Tensor, *, normalize_std: bool = True) -> Tensor:
+    """GRPO's advantage of each response: `(reward - its group's mean) / (its group's std + 1e-6)`.
+
+    `groups` gives each response's group as an integer. A group of one has no baseline, and keeps its reward.
+    """
+    checks.tensor("rewards", rewards)
+    checks.tensor("groups", groups, rewards.device)
+    if rewards.dim() != 1 or groups.shape != rewards.shape:
+        raise ValueError(
+            f"rewards and groups must both be [responses]; got {tuple(rewards.shape)} and {tuple(groups.shape)}"
+        )
+    _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
+    rewards = rewards.detach().to(torch.promote_types(rewards.dtype, torch.float32))
+
+    def per_group(values: Tensor, reduce: str) -> Tensor:
+        return values.new_zeros(len(sizes)).scatter_reduce_(0, group, values, reduce, include_self=False)[group]
+
+    # Measured from the group's best, equal rewards give exactly zero and not rounding error over 1e-6.
+    shifted = rewards - per_group(rewards, "amax")
+    alone = sizes[group] == 1
+    centred = torch.where(alone, rewards, shifted - per_group(shifted, "mean"))
+    if not normalize_std:
+        return centred
+    std = (per_group(centred.square(), "sum") / (sizes[group] - 1)).sqrt()
+    return centred / (torch.where(alone, 1, std) + 1e-6)
+
+
+def rollout_weights(
+    old_logprobs: Tensor,
+    sampler_logprobs: Tensor,
+    *,
+    level: Literal["token", "sequence"] = "token",
+    upper: float = 2.0,
+    lower: float | None = None,
+    normalize: bool = False,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Importance weights that correct for a sampler whose probabilities differ from the trainer's.
+
+    Each token gets its own ratio or its whole sequence's, cut off at `upper`. Given `lower`, ratios outside
+    [lower, upper] become zero instead. `normalize` divides by the mean over tokens or over sequences.
+    """
+    checks.choice("level", level, ("token", "sequence"))
+    checks.number("upper", upper, 0, above=True)
+    old, sampler = _constant_pair(("old_logprobs", "sampler_logprobs"), old_logprobs, sampler_logprobs, mask)
+    scored = counted = torch.ones_like(old, dtype=torch.bool) if mask is None else mask.bool()
+    gaps = torch.where(scored, old - sampler, 0)
+    if level == "sequence":
+        gaps, counted = gaps.sum(-1, keepdim=True), scored.any(-1, keepdim=True)
+    ratios = gaps.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp() * counted
+    if lower is None:
+        ratios = ratios.clamp(max=upper)
+    else:
+        ratios = ratios * ((ratios >= checks.number("lower", lower, 0, upper)) & (ratios <= upper))
+    if normalize:
+        mean = ratios.sum() / counted.sum()
+        ratios = torch.where(mean > 0, ratios / mean, ratios)
+    return ratios * scored

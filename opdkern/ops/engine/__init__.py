@@ -1,0 +1,1 @@
+"""The engine under every loss: chunking, masking, the two schedules and autograd. See docs/architecture.md."""

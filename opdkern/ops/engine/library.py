@@ -1,0 +1,98 @@
+"""The engine's passes as registered ops, which torch.compile treats as opaque."""
+
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdkern.ops.engine import backward, forward
+from opdkern.ops.engine.problem import Needs, Operands, Spec
+from opdkern.ops.engine.rows import LiveRows
+from opdkern.ops.registration import register
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    int | None: "int?",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+
+
+def _register(name: str, tensors: str, results: int, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """An op takes the fields of `Operands`, `Spec` and `Needs`, flattened, and then some tensors of its own."""
+    groups = {"": Operands, "spec_": Spec, "needs_": Needs}
+    fields = [
+        f"{_SCHEMA_TYPES[annotation]} {prefix}{field}"
+        for prefix, group in groups.items()
+        for field, annotation in typing.get_type_hints(group).items()
+    ]
+    spec_start, needs_start = len(Operands._fields), len(Operands._fields) + len(Spec._fields)
+
+    def regrouped(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: tuple(
+            function(
+                Operands(*args[:spec_start]),
+                Spec(*args[spec_start:needs_start]),
+                Needs(*args[needs_start : len(fields)]),
+                *args[len(fields) :],
+            )
+        )
+
+    schema = f"({', '.join(fields)}, {tensors}) -> ({', '.join(['Tensor'] * results)})"
+    register(name, schema, regrouped(run), regrouped(fake))
+
+
+def _forward(operands: Operands, spec: Spec, needs: Needs, upstream: Tensor | None) -> forward.Scored:
+    return forward.forward(operands, spec, needs, None if upstream is None else upstream.__getitem__)
+
+
+def _fake_forward(operands: Operands, spec: Spec, needs: Needs, upstream: Tensor | None) -> forward.Scored:
+    new = operands.hidden.new_empty
+    return forward.Scored(
+        new((operands.rows, len(spec.outputs)), dtype=spec.sum_dtype),
+        new(0 if operands.mask is None else operands.rows, dtype=torch.long),
+        new((), dtype=torch.long, device="cpu"),
+        *(
+            new(shape, dtype=dtype)
+            for shape, dtype in forward.result_layout(operands, spec, needs, upstream is not None)
+        ),
+    )
+
+
+def _with_live_rows(function: Callable[..., backward.Gradients]) -> Callable[..., backward.Gradients]:
+    return lambda operands, spec, needs, order, size, *rest: function(
+        operands, spec, needs, LiveRows(order, int(size), operands.rows), *rest
+    )
+
+
+def _fake_gradients(operands: Operands, spec: Spec, needs: Needs, *_: Tensor) -> list[Tensor]:
+    return [
+        operand.new_empty(operand.shape)
+        if needed and operand is not None
+        else operands.hidden.new_empty(0, dtype=spec.sum_dtype)
+        for operand, needed in zip(operands[:3], needs, strict=True)
+    ]
+
+
+_LIVE = "Tensor order, Tensor size"
+_register("score", "Tensor? upstream", len(forward.Scored._fields), _forward, _fake_forward)
+_register(
+    "recompute", f"{_LIVE}, Tensor saved, Tensor upstream", 3, _with_live_rows(backward.recompute), _fake_gradients
+)
+_register(
+    "finish",
+    f"{_LIVE}, Tensor hidden_sum, Tensor head_store, Tensor bias_sum, Tensor factor",
+    3,
+    _with_live_rows(backward.finish),
+    _fake_gradients,
+)
+
+score = torch.ops.opdkern.score.default
+recompute = torch.ops.opdkern.recompute.default
+finish = torch.ops.opdkern.finish.default

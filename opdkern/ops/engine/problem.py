@@ -1,0 +1,64 @@
+"""One call as the engine sees it: checked tensors, and options plain enough to cross a registered op."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TOKENS = "tokens"
+
+
+class Operands(NamedTuple):
+    hidden: Tensor  # [..., H]; the logits themselves where there is no weight
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    teacher_hidden: Tensor | None = None
+    teacher_weight: Tensor | None = None
+    teacher_bias: Tensor | None = None
+    tokens: Tensor | None = None
+    mask: Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.hidden.shape[:-1])
+
+
+class Spec(NamedTuple):
+    vocab: int
+    dtype: torch.dtype  # the precision of the student's operands
+    scale: float  # scale and cap include the temperature; a cap of zero is off
+    cap: float
+    max_workspace: int | None
+    kind: str = TOKENS  # or a divergence
+    teacher_dtype: torch.dtype = torch.float32
+    teacher_scale: float = 1.0
+    teacher_cap: float = 0.0
+    beta: float = 0.5
+    top_k: int | None = None
+    renormalize: bool = False
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        return torch.float64 if torch.float64 in (self.dtype, self.teacher_dtype) else torch.float32
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The per-token values that the engine returns. Only the first, and a token's entropy, are differentiable."""
+        if self.kind == TOKENS:
+            return "logprobs", "entropy"
+        return ("divergence", "entropy") + (() if self.top_k is None else ("student_mass", "teacher_mass"))
+
+
+class Needs(NamedTuple):
+    """Which gradients somebody asked for."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+
+
+def needs_of(operands: Operands) -> Needs:
+    # Read here, outside autograd functions: their needs_input_grad stays true under no_grad.
+    hidden, weight, bias = (x is not None and x.requires_grad and torch.is_grad_enabled() for x in operands[:3])
+    return Needs(hidden, weight, bias)

@@ -1,0 +1,84 @@
+"""Where a model's logits come from: a projection of its hidden states, or a tensor that the caller holds."""
+
+import torch
+from torch import Tensor
+
+from opdkern.kernels.interface import Backend, Logits
+from opdkern.ops.engine.rows import Index, take_rows
+
+
+def padded(columns: int) -> int:
+    """A tile's row stride: aligned, but no multiple of a large power of two, where rows would share cache sets."""
+    return (columns + 127) // 128 * 128 + 64
+
+
+def as_tile(buffer: Tensor, rows: int, columns: int) -> Tensor:
+    return buffer[: rows * padded(columns)].view(rows, -1)[:, :columns]
+
+
+class Projection:
+    def __init__(
+        self,
+        backend: Backend,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        scale: float,
+        cap: float,
+    ) -> None:
+        self._backend, self._hidden, self._weight = backend, hidden, weight
+        self._dtype, self._scale, self._cap = dtype, scale, cap
+        # Autocast rounds a bias together with its weight.
+        self._bias = bias.to(dtype) if bias is not None and bias.dtype == weight.dtype else bias
+        self._buffer = hidden.new_empty(0)
+        self.operand_dtype = backend.operand_dtype(dtype)
+        self.width = weight.shape[1]
+
+    @property
+    def converts_weight(self) -> bool:
+        """Whether `weight_rows` has to copy."""
+        return not (self._weight.dtype == self._dtype == self.operand_dtype and 1 in self._weight.stride())
+
+    def convert_weight(self) -> None:
+        """Copies the weight once, instead of once for every chunk. Only for a narrow operand type."""
+        converted = self._backend.empty(self._weight.shape, self._dtype, self._weight.device)
+        self._weight = converted.copy_(self._weight)
+
+    def reserve(self, rows: int, columns: int) -> None:
+        self._buffer = self._backend.empty((rows * padded(columns),), self._backend.sum_dtype, self._hidden.device)
+
+    def _operand(self, matrix: Tensor) -> Tensor:
+        matrix = matrix.to(self._dtype).to(self.operand_dtype)
+        return matrix if 1 in matrix.stride() else matrix.contiguous()
+
+    def hidden_rows(self, index: Index) -> Tensor:
+        return self._operand(take_rows(self._hidden, index))
+
+    def weight_rows(self, columns: slice) -> Tensor:
+        return self._operand(self._weight[columns])
+
+    def _finish(self, raw: Tensor, columns: slice) -> Logits:
+        if self._bias is not None:
+            raw += self._bias[columns].to(raw.dtype)
+        return Logits(raw, self._scale, self._cap)
+
+    def whole_rows(self, hidden: Tensor, panels: list[slice]) -> Logits:
+        """Logits over the whole vocabulary, valid until the next projection."""
+        raw = as_tile(self._buffer, len(hidden), panels[-1].stop)
+        for columns in panels:
+            self._backend.matmul(hidden, self.weight_rows(columns).T, raw[:, columns], add=False)
+        return self._finish(raw, slice(0, panels[-1].stop))
+
+    def tile(self, hidden: Tensor, weight: Tensor, columns: slice) -> Logits:
+        """Logits at `columns`, whose rows of the head are `weight`. Valid until the next projection."""
+        raw = as_tile(self._buffer, len(hidden), len(weight))
+        self._backend.matmul(hidden, weight.T, raw, add=False)
+        return self._finish(raw, columns)
+
+
+def given_logits(backend: Backend, logits: Tensor, index: Index, scale: float) -> Logits:
+    raw = take_rows(logits, index)
+    if raw.dtype not in backend.tile_dtypes:
+        raw = raw.to(backend.sum_dtype)
+    return Logits(raw if raw.stride(1) == 1 else raw.contiguous(), scale)

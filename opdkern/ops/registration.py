@@ -1,0 +1,17 @@
+"""Registers an op with torch.library."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """The op has no autograd of its own, so callers detach its inputs or wrap it in an autograd function.
+
+    `custom_op` would do too, but adds overhead to every call and imports the compiler on the first.
+    """
+    # An op may wait for the device, which a CUDA graph cannot capture.
+    torch.library.define(f"opdkern::{name}", schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
+    torch.library.impl(f"opdkern::{name}", "CompositeExplicitAutograd", run)
+    torch.library.register_fake(f"opdkern::{name}", fake)
