@@ -1,0 +1,1 @@
+"""Races of the losses against their peers. See docs/benchmarks.md."""

@@ -1,0 +1,46 @@
+"""opdkern, through its public functions."""
+
+from typing import Any
+
+from torch import Tensor
+
+from benchmarks.losses import ADVANTAGE_BOUNDS, CLIP, OBJECTIVES, TOP_K, Forward
+from benchmarks.states import Batch, as_sequences
+
+
+def build(loss: str, max_workspace: int | None = None) -> Forward:
+    import opdkern
+
+    common: dict[str, Any] = {"max_workspace": max_workspace}
+    regulated: dict[str, Any] = {"regulation": "clip", "bounds": ADVANTAGE_BOUNDS}
+
+    def divergence(**options: Any) -> Forward:
+        return lambda b: opdkern.linear_divergence(
+            b.hidden, b.weight, b.teacher_hidden, b.teacher_weight, **options, **common
+        )
+
+    def logprobs(b: Batch) -> Tensor:
+        return OBJECTIVES["logprobs"](opdkern.linear_logprobs(b.hidden, b.weight, b.tokens, **common), b).mean()
+
+    def advantages(b: Batch) -> tuple[Tensor, ...]:
+        values, stats = opdkern.opd_advantages(
+            as_sequences(b.logprobs), as_sequences(b.teacher_logprobs), return_stats=True, **regulated
+        )
+        return values, stats["response_mean"], stats["raw_response_mean"], stats["clip_fraction"]
+
+    forwards: dict[str, Forward] = {
+        "reverse_kl": divergence(kind="reverse_kl"),
+        "forward_kl": divergence(kind="forward_kl"),
+        "jsd": divergence(kind="jsd"),
+        "top_k": divergence(top_k=TOP_K),
+        "logits_kl": lambda b: opdkern.divergence(b.logits, b.teacher_logits, **common),
+        "logprobs": logprobs,
+        "policy": lambda b: opdkern.linear_policy_loss(
+            b.hidden, b.weight, b.tokens, advantages=b.advantages, old_logprobs=b.old_logprobs, clip=CLIP, **common
+        ),
+        "opd": lambda b: opdkern.linear_opd_loss(
+            b.hidden, b.weight, b.tokens, teacher_logprobs=b.teacher_logprobs, **regulated, **common
+        ),
+        "opd_advantages": advantages,
+    }
+    return forwards[loss]

@@ -1,0 +1,84 @@
+"""Race each loss, forward and backward, against its peers. Exits with 1 if opdkern fails or is wrong."""
+
+import argparse
+import json
+import sys
+import tempfile
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import report
+from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.losses import LOSSES
+from benchmarks.measure import Row, Setup, in_own_process, measure, save_batch, save_reference
+from benchmarks.states import SHAPES
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def positive(text: str) -> int:
+    if int(text) <= 0:
+        raise argparse.ArgumentTypeError(f"must be positive, got {text}")
+    return int(text)
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    add = parser.add_argument
+    add("--losses", nargs="+", choices=LOSSES, default=LOSSES, metavar="LOSS", help="of: %(choices)s")
+    add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="of: %(choices)s")
+    add("--tokens", nargs="+", type=positive, default=[2048], help="token counts (default: 2048)")
+    add("--states", choices=("real", *SHAPES), default="real", help="real SmolLM2 states (default), or synthetic")
+    add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
+    add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--max-workspace", type=positive, metavar="MIB", help="opdkern's max_workspace")
+    add("--seconds", type=float, default=2.0, help="how long to repeat each timing (default: 2)")
+    add("--json", type=Path, metavar="FILE", help="also save the rows, hardware and versions")
+    args = parser.parse_args(argv)
+
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no CUDA device")
+    for name in args.contenders or ():
+        if not set(args.losses) & set(CONTENDERS[name].losses):
+            parser.error(f"--contenders {name}: it has only these losses: {', '.join(CONTENDERS[name].losses)}")
+    if not args.contenders:
+        args.contenders = [name for name, each in CONTENDERS.items() if args.device == "cuda" or not each.needs_gpu]
+    if args.max_workspace and not set(OURS) & set(args.contenders):
+        parser.error(f"--max-workspace {args.max_workspace}: it applies to opdkern, which is not among --contenders")
+    return args
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = parse_arguments(argv)
+    device = torch.device(args.device)
+    max_workspace = args.max_workspace and args.max_workspace * 2**20
+    settings = {"states": args.states, "dtype": args.dtype, "device": args.device, "max_workspace": max_workspace}
+    environment = in_own_process(partial(report.environment, device))
+    print(", ".join(f"{name}: {value}" for name, value in (settings | environment).items()), end="\n\n", flush=True)
+
+    rows: list[Row] = []
+    with tempfile.TemporaryDirectory(prefix="opdkern-race-") as folder:
+        for tokens in args.tokens:
+            setup = Setup(args.states, tokens, DTYPES[args.dtype], device, max_workspace, args.seconds, Path(folder))
+            in_own_process(partial(save_batch, setup))
+            for loss in args.losses:
+                names = [name for name in args.contenders if loss in CONTENDERS[name].losses]
+                if not names:
+                    continue
+                in_own_process(partial(save_reference, setup, loss))
+                for name in names:
+                    print(f"measuring {loss}, {tokens} tokens: {name}", file=sys.stderr, flush=True)
+                    rows.append(measure(setup, loss, name))
+                    if args.json:  # After every row, so that a race cut short keeps what it has.
+                        saved = {"settings": settings, "environment": environment, "rows": [*map(asdict, rows)]}
+                        args.json.parent.mkdir(parents=True, exist_ok=True)
+                        args.json.write_text(json.dumps(saved, indent=1))
+                print(report.table(rows[-len(names) :]), flush=True)
+    return int(any(report.problem(row) for row in rows if row.contender in OURS))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
