@@ -13,11 +13,16 @@ from opdkern.ops.tokens import linear_logprobs, linear_token_loss
 
 class _Loss(torch.nn.Module):
     function: ClassVar[Callable[..., Any]]
+    _option_names: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        cls._option_names = tuple(inspect.signature(cls.function).parameters)
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        for name in options.keys() - inspect.signature(self.function).parameters.keys():
-            raise TypeError(f"{type(self).__name__} has no option {name!r}")
+        for name in options:
+            if name not in self._option_names:
+                raise TypeError(f"{type(self).__name__} has no option {name!r}")
         self.options = options
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

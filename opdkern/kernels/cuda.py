@@ -11,7 +11,7 @@ from opdkern.kernels.portable import Portable
 
 # Eight logits a thread: 16-byte loads even of bf16, and no spills on sm_80, sm_90 or sm_100.
 BLOCK = 2048
-WARPS = 8
+LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 ID_BLOCK = 256
 
 
@@ -48,7 +48,7 @@ class Triton(Backend):
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: int) -> None:
         # Triton launches on the current device, wherever its tensors are.
         with torch.cuda.device_of(args[0]):
-            kernel[(programs,)](*args, **constants, num_warps=WARPS)
+            kernel[(programs,)](*args, **constants, **LAUNCH_OPTIONS)
 
     def softmax_stats(self, logits: Logits, stats: Tensor) -> None:
         rows, width = logits.raw.shape

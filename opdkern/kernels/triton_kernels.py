@@ -29,8 +29,8 @@ CLIP, LOG_SCALE = (tl.constexpr(REGULATIONS.index(name)) for name in ("clip", "l
 
 @triton.jit
 def _scan(
-    student: tuple,
-    teacher: tuple,
+    student: tl.tuple,
+    teacher: tl.tuple,
     stats: tl.tensor,
     width: tl.tensor,
     CAPPED: tl.constexpr,
@@ -76,12 +76,12 @@ def _scan(
 @triton.jit
 def softmax_stats_kernel(
     raw: tl.tensor,
-    raw_stride: int,
-    scale: float,
-    cap: float,
+    raw_stride: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
     stats: tl.tensor,
-    stats_stride: int,
-    width: int,
+    stats_stride: tl.tensor,
+    width: tl.tensor,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -93,22 +93,22 @@ def softmax_stats_kernel(
 @triton.jit
 def softmax_gradient_kernel(
     raw: tl.tensor,
-    raw_stride: int,
-    scale: float,
-    cap: float,
+    raw_stride: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
     stats: tl.tensor,
-    stats_stride: int,
+    stats_stride: tl.tensor,
     coefficients: tl.tensor,
-    coefficients_stride: int,
+    coefficients_stride: tl.tensor,
     ids: tl.tensor,
-    ids_stride: int,
+    ids_stride: tl.tensor,
     values: tl.tensor,
-    values_stride: int,
+    values_stride: tl.tensor,
     out: tl.tensor,
-    out_stride: int,
-    width: int,
-    first_column: int,
-    id_count: int,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    first_column: tl.tensor,
+    id_count: tl.tensor,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
     ID_BLOCK: tl.constexpr,
@@ -139,7 +139,9 @@ def softmax_gradient_kernel(
 
 
 @triton.jit
-def _terms(z: tl.tensor, teacher_z: tl.tensor, normalisers: tuple, mixture: tuple, KIND: tl.constexpr) -> tuple:
+def _terms(
+    z: tl.tensor, teacher_z: tl.tensor, normalisers: tl.tuple, mixture: tl.tuple, KIND: tl.constexpr
+) -> tl.tuple:
     """p, the divergence's terms and the score.
 
     The gradient is the score itself for the forward KL, and otherwise p * (score - its mean under p).
@@ -163,9 +165,9 @@ def _terms(z: tl.tensor, teacher_z: tl.tensor, normalisers: tuple, mixture: tupl
 
 @triton.jit
 def _sweep(
-    student: tuple,
-    teacher: tuple,
-    mixture: tuple,
+    student: tl.tuple,
+    teacher: tl.tuple,
+    mixture: tl.tuple,
     stats: tl.tensor,
     upstream: tl.tensor,
     out: tl.tensor,
@@ -210,23 +212,23 @@ def _sweep(
 @triton.jit
 def divergence_kernel(
     raw: tl.tensor,
-    raw_stride: int,
-    scale: float,
-    cap: float,
+    raw_stride: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
     teacher_raw: tl.tensor,
-    teacher_stride: int,
-    teacher_scale: float,
-    teacher_cap: float,
+    teacher_stride: tl.tensor,
+    teacher_scale: tl.tensor,
+    teacher_cap: tl.tensor,
     stats: tl.tensor,
-    stats_stride: int,
+    stats_stride: tl.tensor,
     upstream: tl.tensor,
-    upstream_stride: int,
+    upstream_stride: tl.tensor,
     out: tl.tensor,
-    out_stride: int,
-    width: int,
-    first_column: int,
-    beta: float,
-    one_minus_beta: float,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    first_column: tl.tensor,
+    beta: tl.tensor,
+    one_minus_beta: tl.tensor,
     KIND: tl.constexpr,
     CAPPED: tl.constexpr,
     TEACHER_CAPPED: tl.constexpr,
@@ -263,9 +265,9 @@ def advantages_kernel(
     mask: tl.tensor,
     out: tl.tensor,
     sums: tl.tensor,
-    length: int,
-    low: float,
-    high: float,
+    length: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     REGULATION: tl.constexpr,
     MASKED: tl.constexpr,
     BLOCK: tl.constexpr,

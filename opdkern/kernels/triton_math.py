@@ -43,7 +43,7 @@ def excess(p: tl.tensor, q: tl.tensor, r: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_logits(row: tuple, columns: tl.tensor, held: tl.tensor, CAPPED: tl.constexpr) -> tuple:
+def load_logits(row: tl.tuple, columns: tl.tensor, held: tl.tensor, CAPPED: tl.constexpr) -> tl.tuple:
     """Logits from a row (pointer, scale, cap), and their derivative by the raw values. Spare lanes have no mass."""
     pointer, scale, cap = row
     z = tl.load(pointer + columns, mask=held, other=0.0).to(tl.float32) * scale
@@ -62,7 +62,7 @@ def load_logits(row: tuple, columns: tl.tensor, held: tl.tensor, CAPPED: tl.cons
 
 
 @triton.jit
-def absorb(peak: tl.tensor, rest: tl.tensor, z: tl.tensor) -> tuple:
+def absorb(peak: tl.tensor, rest: tl.tensor, z: tl.tensor) -> tl.tuple:
     """The new peak and rest, whether z is that peak, and the weight of the lesser of the two."""
     higher = z > peak
     lesser = tl.exp(-tl.abs(z - peak))
@@ -78,7 +78,7 @@ def absorb_moment(
 
 
 @triton.jit
-def merge_lanes(peaks: tl.tensor, rests: tl.tensor) -> tuple:
+def merge_lanes(peaks: tl.tensor, rests: tl.tensor) -> tl.tuple:
     """The row's peak and log sum, the lane that has the peak, and each lane's peak probability."""
     peak, lane = tl.max(peaks, 0, return_indices=True)
     winner = tl.arange(0, peaks.shape[0]) == lane

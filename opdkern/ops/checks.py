@@ -32,7 +32,7 @@ def count(name: str, value: Any) -> None:
 
 def unused(name: str, value: Any, default: Any, needs: str) -> None:
     """Refuses an option that could not act."""
-    if value is not default and (isinstance(value, Tensor) or value != default):
+    if isinstance(value, Tensor) or value != default:
         shown = "" if isinstance(value, Tensor) else f"={value!r}"
         raise ValueError(f"{name}{shown} has no effect without {needs}")
 

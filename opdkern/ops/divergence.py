@@ -35,7 +35,7 @@ def linear_divergence(
     """The divergence of two models from their hidden states ([..., width]), without storing their logits.
 
     With p the student and q the teacher, both at `temperature`, `kind` is "reverse_kl", KL(p || q); "forward_kl",
-    KL(q || p); or "jsd", beta KL(q || m) + (1 - beta) KL(p || m) with m = beta q + (1 - beta) p and beta 0.5 by default.
+    KL(q || p); or "jsd", beta KL(q || m) + (1 - beta) KL(p || m) with m = beta q + (1 - beta) p; beta defaults to 0.5.
     That formula fades to zero at both ends, so beta=0 itself means the forward KL and beta=1 the reverse KL.
     `top_k` sums over the student's k likeliest tokens only, and `renormalize` first rescales both models to them.
     The teacher gets no gradient.

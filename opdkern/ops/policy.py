@@ -1,5 +1,8 @@
 """Policy-gradient losses: PPO and GRPO, and regulated on-policy distillation."""
 
+# torch.compile cannot evaluate the annotations of nested functions.
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +48,7 @@ def linear_policy_loss(
     """`importance_weights * ppo + kl_coef * KL(policy || reference) - entropy_coef * entropy`, reduced.
 
     `advantages` has one entry for each token or for each sequence. Without `old_logprobs` the update is on-policy and
-    the ratio is 1. `clip` is PPO's epsilon or a (low, high) pair; `dual_clip` caps the ratio under a negative advantage.
+    the ratio is 1. `clip` is PPO's epsilon or a (low, high) pair; `dual_clip` caps it under a negative advantage.
     All the tensors after `tokens` but `weights` are constants.
 
     Returns the loss, and with `return_stats` also a dict of per-token "logprobs" and "entropy", and of the means
@@ -59,6 +62,7 @@ def linear_policy_loss(
     checks.number("entropy_coef", entropy_coef)
     if ref_logprobs is None:
         checks.unused("kl_coef", kl_coef, 0.0, "ref_logprobs")
+        checks.unused("kl_estimator", kl_estimator, "k3", "ref_logprobs")
     checks.tensor("advantages", advantages, hidden.device)
     if tokens.dim() > 1 and advantages.shape in (tokens.shape[:-1], (*tokens.shape[:-1], 1)):
         advantages = advantages.reshape(*tokens.shape[:-1], 1).expand(tokens.shape)

@@ -1,5 +1,8 @@
 """Log-probs of given tokens, and losses that are functions of them."""
 
+# torch.compile cannot evaluate the annotations of nested functions.
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 
@@ -91,7 +94,7 @@ def token_loss(
     """
 
     def loss_of(outputs: Tensor) -> Tensor:
-        return reducer(objective(*outputs.unbind(1), EVERY_TOKEN).reshape(reducer.shape))
+        return reducer(objective(outputs[:, 0], outputs[:, 1], EVERY_TOKEN).reshape(reducer.shape))
 
     # A registered op cannot call an objective, so a compiled graph recomputes.
     eager = not torch.compiler.is_compiling()
@@ -118,7 +121,7 @@ def _gradient(objective: Objective, outputs: Tensor, index: Index, factors: Tens
     # The identity hooks keep this graph out of any activation checkpoint around the loss.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         outputs = outputs.detach().requires_grad_()
-        losses = objective(*outputs.unbind(1), index)
+        losses = objective(outputs[:, 0], outputs[:, 1], index)
         if not losses.requires_grad:
             return torch.zeros_like(outputs)
         # Retained, since the objective may use tensors that have a graph of their own.

@@ -114,7 +114,7 @@ def _walk_vocabulary(call: Call, live: LiveRows, terms: Terms, gradients: Gradie
         weight_sum, bias_sum = weight_buffer[: len(weights[0])], hidden_sum.new_zeros(len(weights[0]))
         for part in chunks(live.size, height):
             hiddens = [projection.hidden_rows(live.positions(part)) for projection in projections]
-            logits = (model.tile(*pair, columns) for model, *pair in zip(projections, hiddens, weights, strict=True))
+            logits = (model.tile(h, w, columns) for model, h, w in zip(projections, hiddens, weights, strict=True))
             gradient = as_tile(gradient_buffer, len(hiddens[0]), len(weights[0]))
             call.scorer.gradient(Tiles(*logits), _rows_of(terms, part), columns.start, gradient)  # type: ignore[arg-type]
             if needs.hidden:

@@ -1,0 +1,99 @@
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from oracle import KINDS, LOSSES, TOLERANCE, check, error, peaked
+
+import opdkern
+from opdkern.ops.engine.scorers import top_ids
+
+quick = settings(
+    max_examples=20,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+seeds = st.integers(0, 2**16)
+
+
+@quick
+@given(
+    seed=seeds,
+    loss=st.sampled_from(LOSSES),
+    rows=st.integers(2, 7),
+    vocab=st.integers(8, 400),
+    width=st.integers(2, 40),
+    softcap=st.sampled_from([None, 25.0]),
+    temperature=st.floats(0.7, 3),
+    max_workspace=st.sampled_from([None, 30_000, 200_000]),
+    reduction=st.sampled_from(["sum", "none"]),
+)
+def test_any_shape_and_schedule_matches_fp64(device, seed, loss, rows, vocab, width, softcap, **options):
+    torch.manual_seed(seed)
+    pair = peaked(device, (rows,), vocab, width, bias=bool(seed % 2), spread=2.0)
+    pair.head_options = {"softcap": softcap}
+    check(loss, pair, 1e-4, mask=torch.arange(rows, device=device) != seed % 8, **options)
+
+
+@quick
+@given(seed=seeds, kind=st.sampled_from(KINDS), vocab=st.integers(2, 300), spread=st.sampled_from([0.5, 4, 64]))
+def test_laws_of_a_divergence(device, seed, kind, vocab, spread):
+    torch.manual_seed(seed)
+    # On a grid, so that shifting them is exact.
+    logits, teacher_logits = (torch.randn(2, 2, vocab, device=device) * 64).round() / 64 * spread
+    values = opdkern.divergence(logits.requires_grad_(), teacher_logits, kind=kind, reduction="none")
+    (gradient,) = torch.autograd.grad(values.sum(), logits)
+    assert (values >= 0).all()
+    assert kind != "jsd" or (values <= math.log(2) * (1 + TOLERANCE[torch.float32])).all()
+    assert (gradient.sum(-1).abs() <= 1e-5 * gradient.abs().sum(-1) + 1e-30).all()
+    order, mirrored = torch.randperm(vocab), {"reverse_kl": "forward_kl", "forward_kl": "reverse_kl"}.get(kind, kind)
+    moved = opdkern.divergence(teacher_logits[:, order] - 50, logits[:, order] + 3, kind=mirrored, reduction="none")
+    torch.testing.assert_close(moved, values, rtol=1e-4, atol=1e-30)
+
+
+@quick
+@given(seed=seeds, width=st.integers(1, 3000), k=st.integers(1, 20))
+def test_top_ids_are_torchs(seed, width, k):
+    raw = torch.randn(3, width, generator=torch.manual_seed(seed))
+    raw[0, -1] = 9
+    k = min(k, width)
+    assert torch.equal(top_ids(raw, k).sort().values, raw.topk(k).indices.sort().values)
+
+
+sizes = st.sampled_from([1, 2, 5, 33, 64, 65, 130, 700, 1101])
+
+
+@settings(quick, max_examples=100)
+@given(
+    m=sizes,
+    n=sizes,
+    k=sizes,
+    flips=st.tuples(st.booleans(), st.booleans()),
+    add=st.booleans(),
+    threads=st.integers(1, 7),
+)
+def test_the_product_at_any_edge_layout_and_thread_count(best_device, m, n, k, flips, add, threads):
+    backend = opdkern.kernels.select(best_device, torch.float32)
+    dtype = backend.operand_dtype(torch.bfloat16)
+
+    def fenced(rows, columns, flip, dtype):
+        """A matrix inside a border of NaN, which any stray read or write shows."""
+        whole = torch.full(
+            (columns + 2, rows + 2) if flip else (rows + 2, columns + 2), torch.nan, dtype=dtype, device=best_device
+        )
+        inner = whole[1:-1, 1:-1].normal_().add_(1)
+        return inner.T if flip else inner, whole
+
+    (a, _), (b, _) = fenced(m, k, flips[0], dtype), fenced(k, n, flips[1], dtype)
+    out, whole = fenced(m, n, False, torch.float32)
+    want = a.double() @ b.double() + (out if add else 0)
+    if not add:
+        out.fill_(torch.nan)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        backend.matmul(a, b, out, add=add)
+    assert error(out, want) < 1e-5
+    assert whole.isnan().sum() == whole.numel() - m * n
