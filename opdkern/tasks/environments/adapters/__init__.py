@@ -1,0 +1,1 @@
+"""Environments that wrap other packages, which each imports only when it is built."""
