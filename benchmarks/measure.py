@@ -23,7 +23,7 @@ from benchmarks.reference import errors, reference
 from benchmarks.states import Batch, make_batch
 
 T = TypeVar("T")
-MAX_CALLS = 200
+MAX_CALLS = 1000
 MAX_SETTLING_CALLS = 6
 
 
@@ -35,6 +35,7 @@ class Setup:
     device: torch.device
     max_workspace: int | None
     seconds: float
+    with_reference: bool
     folder: Path  # Passes the batch and the reference between processes.
 
 
@@ -74,7 +75,7 @@ def save_reference(setup: Setup, loss: str) -> None:
 
 
 def measure(setup: Setup, loss: str, contender: str) -> Row:
-    """Needs `save_batch` and `save_reference` to have run. Whatever goes wrong ends up in the row."""
+    """Reads what `save_batch` and `save_reference` wrote. Whatever goes wrong ends up in the row."""
     try:
         return in_own_process(partial(_measure_or_explain, setup, loss, contender))
     except BrokenProcessPool:
@@ -116,9 +117,9 @@ def _fill(row: Row, setup: Setup) -> None:
     if meter:
         meter.restart()
     first, outcome = _timed(call, setup.device)
-    if outcome.values:
-        if meter:
-            row.extra_bytes = max(0, meter.peak() - sum(each.nbytes for each in outcome.gradients))
+    if outcome.values and meter:
+        row.extra_bytes = max(0, meter.peak() - sum(each.nbytes for each in outcome.gradients))
+    if outcome.values and setup.with_reference:
         expected = Outcome(*torch.load(setup.folder / "reference.pt", map_location="cpu", mmap=True))
         row.value_error, row.gradient_errors = errors(outcome, expected)
     del outcome

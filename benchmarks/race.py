@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 from dataclasses import asdict
@@ -36,6 +37,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--max-workspace", type=positive, metavar="MIB", help="opdkern's max_workspace")
     add("--seconds", type=float, default=2.0, help="how long to repeat each timing (default: 2)")
+    add("--no-reference", action="store_true", help="leave out the errors: fp64 is slow for many tokens on a CPU")
     add("--json", type=Path, metavar="FILE", help="also save the rows, hardware and versions")
     args = parser.parse_args(argv)
 
@@ -53,7 +55,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     args = parse_arguments(argv)
-    device = torch.device(args.device)
+    device, dtype, with_reference = torch.device(args.device), DTYPES[args.dtype], not args.no_reference
     max_workspace = args.max_workspace and args.max_workspace * 2**20
     settings = {"states": args.states, "dtype": args.dtype, "device": args.device, "max_workspace": max_workspace}
     environment = in_own_process(partial(report.environment, device))
@@ -62,13 +64,14 @@ def main(argv: list[str] | None = None) -> int:
     rows: list[Row] = []
     with tempfile.TemporaryDirectory(prefix="opdkern-race-") as folder:
         for tokens in args.tokens:
-            setup = Setup(args.states, tokens, DTYPES[args.dtype], device, max_workspace, args.seconds, Path(folder))
+            setup = Setup(args.states, tokens, dtype, device, max_workspace, args.seconds, with_reference, Path(folder))
             in_own_process(partial(save_batch, setup))
             for loss in args.losses:
                 names = [name for name in args.contenders if loss in CONTENDERS[name].losses]
                 if not names:
                     continue
-                in_own_process(partial(save_reference, setup, loss))
+                if with_reference:
+                    in_own_process(partial(save_reference, setup, loss))
                 for name in names:
                     print(f"measuring {loss}, {tokens} tokens: {name}", file=sys.stderr, flush=True)
                     rows.append(measure(setup, loss, name))
@@ -81,4 +84,5 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that a stopped race removes its large files.
     sys.exit(main())
