@@ -24,11 +24,7 @@ class Model(NamedTuple):
 
 def _precision(hidden: Tensor, weight: Tensor) -> torch.dtype:
     dtype, device_type = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
-    if (
-        dtype != torch.float64
-        and torch.amp.is_autocast_available(device_type)
-        and torch.is_autocast_enabled(device_type)
-    ):
+    if dtype != torch.float64 and not hidden.is_meta and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return dtype
 

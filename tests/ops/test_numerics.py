@@ -198,8 +198,8 @@ def test_jsd_is_a_kl_at_each_end_and_fades_to_zero_beside_it(device, beta, kind)
     assert fused("jsd", pair, beta=beta) == kl
     beside = abs(beta - 1e-7)
     assert fused("jsd", pair, beta=beside).item() == pytest.approx(1e-7 * kl.item(), rel=1e-2)
-    for beta in (beside, abs(beta - 0.1)):
-        check("jsd", pair, 1e-4, beta=beta)
+    for interior in (beside, abs(beta - 0.1)):
+        check("jsd", pair, 1e-4, beta=interior)
 
 
 @every_loss

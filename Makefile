@@ -1,0 +1,27 @@
+# Each target sets up all that it needs in .venv. It takes Python 3.10 or later and a C++17 compiler.
+PYTHON ?= python3
+# The version that the tests are run with. `make test TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+
+.PHONY: demo test bench
+
+demo: .venv/with-train
+	$(BIN)/opdkern train opd-demo
+
+test: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+
+bench: .venv/with-bench
+	$(BIN)/python -m benchmarks.race
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/with-%: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@
