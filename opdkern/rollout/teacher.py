@@ -1,0 +1,28 @@
+"""A teacher that runs in the training process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import opdkern
+from opdkern.rollout.model import LanguageModel
+from opdkern.rollout.packing import pack
+from opdkern.rollout.types import Rollout
+
+
+@dataclass(frozen=True)
+class LocalTeacher:
+    model: LanguageModel
+    micro_batch_tokens: int
+
+    @torch.no_grad()
+    def logprobs(self, rollouts: Sequence[Rollout], temperature: float) -> list[Tensor]:
+        scores: list[Tensor] = []
+        for batch in pack(rollouts, self.micro_batch_tokens, self.model.device):
+            with self.model.autocast():
+                hidden = self.model.hidden(batch)
+                logprobs = opdkern.linear_logprobs(hidden, self.model.head, batch.tokens, temperature=temperature)
+            scores += logprobs.split(batch.lengths)
+        return scores

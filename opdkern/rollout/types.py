@@ -1,0 +1,32 @@
+"""A rollout, and what produces and scores one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from torch import Tensor
+
+from opdkern.tasks.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One response to one prompt, as the ids that were sampled."""
+
+    prompt: Prompt
+    response: tuple[int, ...]  # includes the stop token, if there was one
+    stopped: bool = True  # false when the length limit cut it off
+    notes: Mapping[str, Tensor] = field(default_factory=dict)  # each holds one value per response token
+
+    def with_notes(self, **notes: Tensor) -> "Rollout":
+        return replace(self, notes={**self.notes, **notes})
+
+
+class Sampler(Protocol):
+    def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
+        """One rollout per prompt, in order, from the student's current weights, with the note `sampler_logprobs`."""
+
+
+class Teacher(Protocol):
+    def logprobs(self, rollouts: Sequence[Rollout], temperature: float) -> list[Tensor]:
+        """The log-probability of each response token, one tensor per rollout."""

@@ -1,0 +1,1 @@
+"""What the student is asked: prompt files and their encoding."""
