@@ -1,0 +1,5 @@
+import sys
+
+from opdkern.cli import main
+
+sys.exit(main())

@@ -1,0 +1,122 @@
+"""The `opdkern` command."""
+
+import argparse
+import io
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from dataclasses import MISSING
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import opdkern
+from opdkern import kernels
+
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="opdkern", description="On-policy distillation on fused losses.")
+    parser.add_argument("--version", action="version", version=f"opdkern {opdkern.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    # `train` parses its own arguments: listing them needs the `train` extra, which `doctor` must do without.
+    commands.add_parser("train", help="distil a teacher into a student", add_help=False)
+    commands.add_parser("doctor", help="print versions, and the back end that each device gets")
+    known, rest = parser.parse_known_args(argv)
+    if known.command == "doctor":
+        parser.parse_args(argv)
+        return doctor()
+    try:
+        return train(rest)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def doctor() -> int:
+    rows = {"opdkern": opdkern.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in ("triton", "transformers"):
+        try:
+            rows[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            rows[package] = "not installed"
+    rows["platform"] = platform.platform()
+
+    devices = {"cpu": f"{torch.get_num_threads()} threads"}
+    devices |= {f"cuda:{index}": torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())}
+    if torch.backends.mps.is_available():
+        devices["mps"] = "Apple GPU"
+    status = 0
+    for device, description in devices.items():
+        try:
+            rows[device] = f"{description}; {kernels.explain(torch.device(device))}"
+        except (ValueError, RuntimeError) as error:  # a back end was forced that cannot run
+            rows[device], status = f"{description}; error: {error}", 1
+    if not torch.cuda.is_available():
+        rows["cuda"] = "no device found" if torch.backends.cuda.is_built() else "not in this build of torch"
+    print("\n".join(f"{name:<14}{value}" for name, value in rows.items()))
+    return status
+
+
+def train(argv: Sequence[str]) -> int:
+    try:
+        from opdkern.train import Trainer, load_recipe
+    except ModuleNotFoundError as error:
+        return _fail(error)
+    # Only set-up errors are the user's to fix. One during training keeps its traceback.
+    try:
+        recipe, overrides = _parse_train_arguments(argv)
+        trainer = Trainer(load_recipe(recipe, **overrides))
+    except (ValueError, OSError) as error:
+        return _fail(error)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the console lacks
+    config, student = trainer.config, trainer.pair.student
+    print(
+        f"{config.student} learns from {config.teacher}\n"
+        f"{len(trainer.prompts)} prompts and {len(trainer.held_out)} held out; {config.loss.kind} loss; "
+        f"{str(student.dtype).removeprefix('torch.')} on {student.device}; writing to {trainer.folder.path}",
+        flush=True,
+    )
+    print("\n" + trainer.run().summary())
+    return 0
+
+
+def _parse_train_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
+    from opdkern.train.recipe import SETTINGS, SHIPPED, check_name, parse_yaml
+    from opdkern.train.schema import alternatives, default_of, describe
+
+    parser = argparse.ArgumentParser(
+        prog="opdkern train",
+        usage="%(prog)s RECIPE [--output DIR] [--steps N] [--data FILE] [--SETTING VALUE ...]",
+        description="Run a recipe. A flag overrides the recipe, which overrides the defaults below.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(SHIPPED)}")
+    for key, spec in SETTINGS.items():
+        default = "required" if default_of(spec) is MISSING else f"default {json.dumps(default_of(spec))}"
+        text = f"{spec.metadata['help']} ({describe(spec.type)}; {default})"
+        parser.add_argument(f"--{key}", metavar="VALUE", default=argparse.SUPPRESS, help=text)
+
+    # Checked here because argparse would neither suggest a name nor take --batch-size for --batch_size.
+    words = []
+    for word in argv:
+        if word.startswith("--") and word != "--help":
+            name, equals, value = word[2:].partition("=")
+            check_name(name := name.replace("-", "_"))
+            word = f"--{name}{equals}{value}"
+        words.append(word)
+
+    overrides = vars(parser.parse_args(words))
+    recipe = overrides.pop("recipe")
+    for key, text in overrides.items():
+        if str not in alternatives(SETTINGS[key].type) or text == "null":  # a folder may be called 2027
+            overrides[key] = parse_yaml(text, f"--{key} {text}")
+    return recipe, overrides
+
+
+def _fail(error: Exception) -> int:
+    print(f"opdkern train: error: {error}", file=sys.stderr)
+    return BAD_INPUT

@@ -1,0 +1,109 @@
+"""Every setting of a run."""
+
+from dataclasses import MISSING, asdict, dataclass, field
+from typing import Any, Literal
+
+from opdkern.train.schema import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptConfig(Settings):
+    prefix = "prompts."
+
+    max_tokens: int = setting(1024, "longest prompt, chat template included", above=0)
+    overlong: Literal["error", "drop"] = setting("error", "what to do with a longer prompt")
+    template: Literal["auto", "teacher", "plain"] = setting(
+        "auto", "whose chat template; auto is the student's, or else the teacher's"
+    )
+    template_options: dict[str, Any] = field(
+        default_factory=dict, metadata={"help": "variables for the template, such as {enable_thinking: false}"}
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Settings):
+    prefix = "sampling."
+
+    max_tokens: int = setting(512, "longest response", above=0)
+    temperature: float = setting(1.0, "temperature of the student's samples", above=0)
+    batch_size: int = setting(64, "most responses decoded at once", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossConfig(Settings):
+    prefix = "loss."
+
+    kind: Literal["reverse_kl", "forward_kl", "jsd", "sampled"] = setting(
+        "reverse_kl", "an exact divergence, or reverse KL estimated from the sampled token"
+    )
+    temperature: float = setting(1.0, "temperature of both models in the loss", above=0)
+    reduction: Literal["token_mean", "sequence_mean"] = setting("token_mean", "weigh tokens or responses equally")
+    regulation: Literal["clip", "log_scale"] | None = setting(None, "sampled only: how to tame large advantages")
+    bounds: tuple[float, float] | None = setting(None, "clip only: the advantage's limits; null is [-10, 10]")
+    beta: float | None = setting(None, "jsd only: the teacher's share of the mixture; null is 0.5", above=0)
+    top_k: int | None = setting(None, "exact kinds only: sum over the student's top k tokens", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, acts, need in (
+            ("regulation", self.kind == "sampled", "loss.kind is sampled"),
+            ("bounds", self.regulation == "clip", "loss.regulation is clip"),
+            ("beta", self.kind == "jsd", "loss.kind is jsd"),
+            ("top_k", self.kind != "sampled", "loss.kind is not sampled"),
+        ):
+            if getattr(self, name) is not None and not acts:
+                raise ValueError(f"loss.{name} is {getattr(self, name)!r}, but it acts only when {need}")
+        if self.bounds is not None and not self.bounds[0] < 0 < self.bounds[1]:
+            raise ValueError(f"loss.bounds must be [low, high] with low < 0 < high, got {list(self.bounds)}")
+        if self.beta is not None and self.beta >= 1:
+            raise ValueError(f"loss.beta must be below 1, got {self.beta}")
+
+    def op_options(self) -> dict[str, Any]:
+        """The settings that the loss function takes under the same names."""
+        return {k: v for k, v in asdict(self).items() if v is not None and k not in ("kind", "reduction")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Settings):
+    prefix = "optimizer."
+
+    lr: float = setting(1e-5, "AdamW's peak learning rate", above=0)
+    schedule: Literal["constant", "linear"] = setting("constant", "after warm-up, hold the rate or lower it towards 0")
+    warmup_steps: int = setting(0, "steps over which the rate rises", at_least=0)
+    betas: tuple[float, float] = setting((0.9, 0.95), "AdamW's decay rates")
+    weight_decay: float = setting(0.0, "on matrices, not on biases or norms", at_least=0)
+    max_grad_norm: float | None = setting(1.0, "clip the gradient to this norm; null does not clip", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"optimizer.betas must each be at least 0 and below 1, got {list(self.betas)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Settings):
+    prefix = "eval."
+
+    data: str | None = setting(None, "held-out prompt file; null holds out up to a fifth of data")
+    prompts: int = setting(64, "most held-out prompts to use; 0 turns evaluation off", at_least=0)
+    every: int | None = setting(None, "steps between evaluations, besides the first and last", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    student: str = setting(MISSING, "model to train: a Hugging Face name or a folder")
+    teacher: str = setting(MISSING, "model to learn from; it must share the student's tokenizer")
+    data: str = setting(MISSING, "prompt file, .jsonl or .txt")
+    output: str | None = setting(None, "run folder, new or empty; null picks a fresh runs/NAME")
+    name: str = setting("run", "NAME of the default run folder; a recipe gives its own")
+    steps: int = setting(100, "optimiser steps", above=0)
+    batch_size: int = setting(64, "prompts per step, one response each", above=0)
+    micro_batch_tokens: int = setting(4096, "tokens per forward pass; sets memory, not the gradient", above=0)
+    seed: int = setting(0, "seeds the order of prompts and the sampling", at_least=0)
+    device: str = setting("auto", "a torch device; auto is cuda if there is one, or else cpu")
+    precision: Literal["auto", "bf16", "fp32"] = setting("auto", "compute type; auto is bf16 where that is fast")
+    prompts: PromptConfig = field(default_factory=PromptConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)

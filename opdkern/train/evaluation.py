@@ -1,0 +1,72 @@
+"""Held-out evaluation, and the summary that ends a run."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from opdkern.methods import ExactOPD
+from opdkern.rollout import Rollout
+from opdkern.train.pair import Pair
+from opdkern.train.update import accumulate
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, float]
+    samples: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    evaluations: dict[int, Evaluation]  # by step; empty when evaluation is off
+    skipped_steps: int
+
+    def summary(self, examples: int = 3) -> str:
+        lines = []
+        if self.evaluations:
+            before, after = self.evaluations[0], self.evaluations[max(self.evaluations)]
+            for old, new in zip(before.samples[:examples], after.samples[:examples], strict=True):
+                lines += [_excerpt("Prompt", old["prompt"][-1]["content"], whole=True)]
+                lines += [_excerpt("  before", old["response"], old["stopped"])]
+                lines += [_excerpt("  after", new["response"], new["stopped"]), ""]
+            lines.append(f"Held-out KL: {before.metrics['eval/kl']:.3f} -> {after.metrics['eval/kl']:.3f}")
+            ended = [sum(sample["stopped"] for sample in side.samples) for side in (before, after)]
+            lines.append(f"Answers that end by themselves: {ended[0]} -> {ended[1]} of {len(after.samples)}")
+        if self.skipped_steps:
+            lines.append(f"Steps skipped for a gradient that was not finite: {self.skipped_steps}")
+        return "\n".join([*lines, f"Model: {self.folder / 'model'}"])
+
+
+@torch.no_grad()
+def evaluate(pair: Pair, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
+    """Exact reverse KL per token at temperature 1, whatever the training loss, so that runs can be compared."""
+    measured = accumulate(pair.student, ExactOPD(pair.teacher), rollouts, budget)
+    metrics = {"kl": measured["loss"], "entropy": measured["entropy"], **length_metrics(rollouts)}
+    samples = [
+        {
+            "prompt": rollout.prompt.messages,
+            "response": pair.tokenizer.decode(list(rollout.response[:-1] if rollout.stopped else rollout.response)),
+            "stopped": rollout.stopped,
+        }
+        for rollout in rollouts
+    ]
+    return Evaluation({f"eval/{name}": value for name, value in metrics.items()}, samples)
+
+
+def length_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    return {
+        "response_length": fmean(len(rollout.response) for rollout in rollouts),
+        "cut_off_fraction": fmean(not rollout.stopped for rollout in rollouts),
+    }
+
+
+def _excerpt(label: str, text: str, whole: bool) -> str:
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    shown = line[:300] + ("" if whole and len(line) <= 300 else " [...]")
+    return textwrap.fill(shown or "(nothing)", 100, initial_indent=f"{label}:".ljust(10), subsequent_indent=" " * 10)
