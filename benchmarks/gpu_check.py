@@ -33,7 +33,7 @@ def stage_arguments(output: Path, rehearse: bool, race_options: list[str]) -> di
     else:
         racing += ["--device", "cuda", "--states", "qwen3", "--tokens", "8192", "--seconds", "0.5"]
     if importlib.util.find_spec("xdist"):
-        tests += ["-n", str(min(4, os.cpu_count() or 1))]
+        tests += ["-n", str(min(8, (os.cpu_count() or 1) // 2))]  # Each test worker uses two threads.
     if "--losses" not in race_options:  # With fewer losses, every contender that has them fits.
         racing += ["--contenders", *CONTENDERS]
     return {
