@@ -5,24 +5,24 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+string(APPEND CMAKE_CXX_FLAGS " -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno -fno-trapping-math")
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 # Linked by name and never bundled: torch is imported first, so both use its runtime and one thread pool.
 find_package(OpenMP)
-if(OpenMP_CXX_FOUND)
-  link_libraries(OpenMP::OpenMP_CXX)
-endif()
+set(openmp $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
 pybind11_add_module(_native NO_EXTRAS csrc/module.cpp)
+target_link_libraries(_native PRIVATE ${openmp})
 
 # The row kernels have one source, compiled once for each instruction set.
 function(add_row_kernels isa)
   add_library(rows_${isa} OBJECT csrc/rows.cpp)
   target_compile_definitions(rows_${isa} PRIVATE OPDKERN_ROW_KERNELS=${isa}_kernels)
   target_compile_options(rows_${isa} PRIVATE ${ARGN})
+  target_link_libraries(rows_${isa} PRIVATE ${openmp})
   target_link_libraries(_native PRIVATE rows_${isa})
 endfunction()
 
@@ -33,4 +33,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_row_kernels(avx512 ${avx512})
   target_sources(_native PRIVATE csrc/matmul.cpp)
   set_source_files_properties(csrc/matmul.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16")
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  find_package(CUDAToolkit 12)
+endif()
+if(CUDAToolkit_FOUND)
+  # Machine code for Ampere and Hopper, and PTX that the driver compiles for anything later.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda_module.cpp csrc/credit.cu)
 endif()

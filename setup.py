@@ -10,8 +10,8 @@ from setuptools.command.build_ext import build_ext
 
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
-        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+    def build_extensions(self) -> None:
+        output = Path(self.get_ext_fullpath("opdkern._native")).resolve().parent
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": output,
@@ -25,6 +25,7 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 
+# CMake builds the CUDA module only where it finds nvcc.
+extensions = [Extension("opdkern._native", sources=[]), Extension("opdkern._cuda", sources=[], optional=True)]
 # The kernels use GCC's and Clang's vector extensions, so Windows gets the portable back end.
-extensions = [] if sys.platform == "win32" else [Extension("opdkern._native", sources=[])]
-setup(ext_modules=extensions, cmdclass={"build_ext": CMakeBuild})
+setup(ext_modules=[] if sys.platform == "win32" else extensions, cmdclass={"build_ext": CMakeBuild})

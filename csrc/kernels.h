@@ -52,11 +52,21 @@ struct Advantages {
   float low, high;
 };
 
+// A turn owns entries [first_token[u], first_token[u + 1]), of which the first tokens[u] are real.
+struct Rectification {
+  const Index *first_token, *tokens;
+  const float *logprobs, *teacher_logprobs, *cross_logprobs, *weights, *alpha;
+  float* out;
+  Index sources;
+  bool mixture;
+};
+
 struct RowKernels {
   void (*softmax_stats)(Extent, Logits, Tile stats);
   void (*softmax_gradient)(Extent, Logits, Tile stats, SoftmaxGradient);
   void (*divergence)(Extent, Divergence, Tile stats);
   void (*advantages)(Extent, Advantages);
+  void (*rectify)(Extent, Rectification);  // a row is a turn, and the columns are all turns' entries
 };
 
 extern const RowKernels baseline_kernels, avx2_kernels, avx512_kernels;

@@ -1,5 +1,5 @@
 // The Python binding. It takes addresses and strides, and includes no torch header, so one build serves every torch.
-// opdkern/kernels/native.py is its only caller, and answers for the arguments.
+// Only opdkern/kernels calls it, and answers for the arguments.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #endif
 
+#include "credit_binding.h"
 #include "kernels.h"
 
 namespace py = pybind11;
@@ -43,6 +44,16 @@ std::vector<std::pair<std::string, const RowKernels*>> instruction_sets() {
   if (__builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512_bf16", &avx512_kernels);
 #endif
   return sets;
+}
+
+void span_credit(const Credit& job, [[maybe_unused]] int threads) {
+#pragma omp parallel for schedule(guided) num_threads(threads) if (job.trajectories > 8)
+  for (Index trajectory = 0; trajectory < job.trajectories; ++trajectory) {
+    const Index begin = job.first_turn[trajectory], end = job.first_turn[trajectory + 1];
+    for (Index turn = begin; turn < end; ++turn) set_evidence(job, trajectory, turn, gap_sum(job, turn, 0, 1));
+    allocate(job, trajectory);
+    for (Index turn = begin; turn < end; ++turn) write_advantages(job, trajectory, turn, 0, 1);
+  }
 }
 
 // A fresh buffer otherwise costs a page fault for every 4 KB. Only a hint, so failure does not matter.
@@ -90,7 +101,17 @@ PYBIND11_MODULE(_native, module) {
             self.advantages(extent(size), {(float*)logprobs, (float*)teacher_logprobs, (std::uint8_t*)mask, (float*)out,
                                            (float*)sums, segment, regulation, low, high});
           },
+          without_gil)
+      .def(
+          "rectify",
+          [](const RowKernels& self, ExtentArgs size, std::array<Address, 8> at, Index sources, bool mixture) {
+            self.rectify(extent(size), {(Index*)at[0], (Index*)at[1], (float*)at[2], (float*)at[3], (float*)at[4],
+                                        (float*)at[5], (float*)at[6], (float*)at[7], sources, mixture});
+          },
           without_gil);
+
+  module.def(
+      "span_credit", [](const CreditArgs& args, int threads) { span_credit(credit(args), threads); }, without_gil);
 
 #ifdef __x86_64__
   module.def(

@@ -217,8 +217,36 @@ void advantages(Extent extent, Advantages shared_job) {
   });
 }
 
+void rectify(Extent extent, Rectification shared_job) {
+  for_each_task(extent.rows, extent, [&](Index turn) {
+    const Rectification job = shared_job;
+    const Index begin = job.first_token[turn], end = begin + job.tokens[turn];
+    const float alpha = job.alpha[turn], *weights = job.weights + turn * job.sources;
+    sweep(begin, end, [=](auto step) INLINE_LAMBDA {
+      Vec teacher = step.template load<Vec>(job.teacher_logprobs);
+      const auto for_each_source = [=](auto body) INLINE_LAMBDA {
+        for (Index i = 0; i < job.sources; ++i)
+          if (weights[i] != 0) body(weights[i], step.template load<Vec>(job.cross_logprobs + i * extent.columns));
+      };
+      if (alpha != 0) {
+        Vec top = splat(kFloor), aligned{};
+        if (job.mixture) {
+          for_each_source([&](float, Vec cross) INLINE_LAMBDA { top = at_least(top, cross); });
+          for_each_source([&](float weight, Vec cross) INLINE_LAMBDA { aligned += weight * exp(cross - top); });
+          aligned = top + log(aligned, aligned - 1);
+        } else {
+          for_each_source([&](float weight, Vec cross) INLINE_LAMBDA { aligned += weight * cross; });
+        }
+        teacher += alpha * (aligned - teacher);
+      }
+      step.store(job.out, teacher - step.template load<Vec>(job.logprobs));
+    });
+    for (Index i = end; i < job.first_token[turn + 1]; ++i) job.out[i] = 0;
+  });
+}
+
 }  // namespace
 
-const RowKernels OPDKERN_ROW_KERNELS = {softmax_stats, softmax_gradient, divergence, advantages};
+const RowKernels OPDKERN_ROW_KERNELS = {softmax_stats, softmax_gradient, divergence, advantages, rectify};
 
 }  // namespace opdkern

@@ -2,6 +2,10 @@
 
 from opdkern import nn
 from opdkern.ops.advantages import group_advantages, opd_advantages, rollout_weights
+from opdkern.ops.align.credit import span_credit
+from opdkern.ops.align.matching import Matches, match_turns
+from opdkern.ops.align.outcomes import outcome_advantages
+from opdkern.ops.align.rectification import rectify_gaps
 from opdkern.ops.divergence import divergence, linear_divergence
 from opdkern.ops.head import Head
 from opdkern.ops.policy import linear_opd_loss, linear_policy_loss
@@ -11,6 +15,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Head",
+    "Matches",
     "divergence",
     "group_advantages",
     "linear_divergence",
@@ -18,7 +23,11 @@ __all__ = [
     "linear_opd_loss",
     "linear_policy_loss",
     "linear_token_loss",
+    "match_turns",
     "nn",
     "opd_advantages",
+    "outcome_advantages",
+    "rectify_gaps",
     "rollout_weights",
+    "span_credit",
 ]

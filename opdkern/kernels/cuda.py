@@ -6,13 +6,23 @@ import torch
 from torch import Tensor
 
 from opdkern.kernels import triton_kernels
-from opdkern.kernels.interface import KINDS, REGULATIONS, SEGMENT, Backend, Logits, SoftmaxGradient, advantage_buffers
+from opdkern.kernels.interface import (
+    KINDS,
+    REGULATIONS,
+    SEGMENT,
+    Backend,
+    Logits,
+    Rectification,
+    SoftmaxGradient,
+    advantage_buffers,
+)
 from opdkern.kernels.portable import Portable
 
 # Eight logits a thread: 16-byte loads even of bf16, and no spills on sm_80, sm_90 or sm_100.
 BLOCK = 2048
 LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 ID_BLOCK = 256
+TURN_BLOCK = 512
 
 
 def _tile(tensor: Tensor) -> tuple[Tensor, int]:
@@ -111,6 +121,12 @@ class Triton(Backend):
                 BLOCK=SEGMENT,
             )
         return out, sums
+
+    def rectify(self, inputs: Rectification, mixture: bool) -> Tensor:
+        out = torch.empty_like(inputs.logprobs)
+        args = *inputs, out, len(out), inputs.weights.shape[1]
+        self.launch(triton_kernels.rectify_kernel, len(inputs.tokens), *args, MIXTURE=mixture, BLOCK=TURN_BLOCK)
+        return out
 
 
 class InterpretedTriton(Triton):

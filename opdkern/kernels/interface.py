@@ -54,6 +54,18 @@ class SoftmaxGradient(NamedTuple):
     values: Tensor  # [rows, k]
 
 
+class Rectification(NamedTuple):
+    """Contiguous inputs of AlignOPSD's rectified gap. Turn u owns entries `first_token[u : u + 2]` of each flat row."""
+
+    first_token: Tensor  # [turns + 1]
+    tokens: Tensor  # [turns]: how many of its entries are real; the rest are padding
+    logprobs: Tensor  # [entries]
+    teacher_logprobs: Tensor  # [entries]
+    cross_logprobs: Tensor  # [sources, entries]; not read where the weight or alpha is zero
+    weights: Tensor  # [turns, sources]
+    alpha: Tensor  # [turns]
+
+
 class Backend(ABC):
     """Tiles have contiguous rows. Gradients are by the raw values, and go to `out`, never over the logits.
 
@@ -123,6 +135,10 @@ class Backend(ABC):
 
         The sums are [rows, segments, 4]: raw advantages, regulated ones, tokens clipped and tokens scored.
         """
+
+    @abstractmethod
+    def rectify(self, inputs: Rectification, mixture: bool) -> Tensor:
+        """The rectified gaps, zero on padding. Sources are mixed as probabilities, or else as log-probs."""
 
 
 def advantage_buffers(logprobs: Tensor) -> tuple[Tensor, Tensor]:

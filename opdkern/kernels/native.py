@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from opdkern import _native  # type: ignore[attr-defined]
-from opdkern.kernels.interface import KINDS, REGULATIONS, SEGMENT, Logits, SoftmaxGradient, advantage_buffers
+from opdkern.kernels.interface import (
+    KINDS,
+    REGULATIONS,
+    SEGMENT,
+    Logits,
+    Rectification,
+    SoftmaxGradient,
+    advantage_buffers,
+)
 from opdkern.kernels.portable import Portable
 
 INSTRUCTION_SETS = dict(_native.instruction_sets())
@@ -106,3 +114,9 @@ class Native(Portable):
         addresses = map(_address, (logprobs, teacher_logprobs, mask, out, sums))
         self._kernels.advantages(_extent(logprobs), *addresses, SEGMENT, REGULATIONS.index(regulation), low, high)
         return out, sums
+
+    def rectify(self, inputs: Rectification, mixture: bool) -> Tensor:
+        out = self.empty(inputs.logprobs.shape, torch.float32, inputs.logprobs.device)
+        extent = len(inputs.tokens), len(out), 0, torch.get_num_threads()
+        self._kernels.rectify(extent, [_address(x) for x in (*inputs, out)], inputs.weights.shape[1], mixture)
+        return out

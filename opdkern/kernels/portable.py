@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdkern.kernels.interface import LOGIT_FLOOR, SEGMENT, Backend, Logits, SoftmaxGradient, Stat
+from opdkern.kernels.interface import LOGIT_FLOOR, SEGMENT, Backend, Logits, Rectification, SoftmaxGradient, Stat
 
 # Row functions work on about this many logits at a time, which bounds their temporaries.
 _BLOCK_LOGITS = 1 << 17
@@ -221,3 +221,12 @@ class Portable(Backend):
         for segment in range(segments):
             sums[:, segment] = terms[:, segment * SEGMENT : (segment + 1) * SEGMENT].sum(1)
         return regulated, sums
+
+    def rectify(self, inputs: Rectification, mixture: bool) -> Tensor:
+        first_token, tokens, logprobs, teacher, cross, weights, alpha = inputs
+        turn = torch.repeat_interleave(first_token.diff(), output_size=len(logprobs))
+        weights, alpha = weights.T[:, turn], alpha[turn]
+        cross = torch.where(weights != 0, cross, 0)
+        aligned = (cross + weights.log()).logsumexp(0) if mixture else (cross * weights).sum(0)
+        gaps = torch.where(alpha != 0, teacher.lerp(aligned, alpha), teacher) - logprobs
+        return torch.where(torch.arange(len(turn), device=turn.device) < (first_token[:-1] + tokens)[turn], gaps, 0)

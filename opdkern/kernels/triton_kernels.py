@@ -292,3 +292,43 @@ def advantages_kernel(
     tl.store(sums + 4 * task + 1, tl.sum(regulated, 0))
     tl.store(sums + 4 * task + 2, clipped)
     tl.store(sums + 4 * task + 3, tl.sum(scored.to(tl.float32), 0))
+
+
+@triton.jit
+def rectify_kernel(
+    first_token: tl.tensor,
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
+    teacher_logprobs: tl.tensor,
+    cross_logprobs: tl.tensor,
+    weights: tl.tensor,
+    alphas: tl.tensor,
+    out: tl.tensor,
+    entries: tl.tensor,
+    sources: tl.tensor,
+    MIXTURE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    turn = tl.program_id(0).to(tl.int64)
+    begin, end = tl.load(first_token + turn), tl.load(first_token + turn + 1)
+    real_end, alpha = begin + tl.load(tokens + turn), tl.load(alphas + turn)
+    for start in range(begin, end, BLOCK):
+        offsets = start + tl.arange(0, BLOCK).to(tl.int64)
+        real = offsets < real_end
+        top, aligned = tl.full([BLOCK], FLOOR, tl.float32), tl.zeros([BLOCK], tl.float32)
+        crosses = cross_logprobs + offsets
+        for source in range(sources):
+            weight = tl.load(weights + turn * sources + source)
+            cross = tl.load(crosses, mask=offsets < tl.where(weight != 0, real_end, 0), other=FLOOR)
+            crosses += entries
+            if MIXTURE:
+                new_top = tl.maximum(top, cross)
+                top, aligned = new_top, aligned * tl.exp(top - new_top) + weight * tl.exp(cross - new_top)
+            else:
+                aligned += weight * cross
+        if MIXTURE:
+            aligned = top + tl.log(aligned)
+        teacher = tl.load(teacher_logprobs + offsets, mask=real)
+        teacher = tl.where(alpha != 0, teacher + alpha * (aligned - teacher), teacher)
+        gaps = teacher - tl.load(logprobs + offsets, mask=real)
+        tl.store(out + offsets, tl.where(real, gaps, 0.0), mask=offsets < end)

@@ -100,20 +100,22 @@ def group_advantages(rewards: Tensor, groups: Tensor, *, normalize_std: bool = T
         raise ValueError(
             f"rewards and groups must both be [responses]; got {tuple(rewards.shape)} and {tuple(groups.shape)}"
         )
+    centred, std = group_deviations(rewards.detach().to(torch.promote_types(rewards.dtype, torch.float32)), groups)
+    return centred / (std + 1e-6) if normalize_std else centred
+
+
+def group_deviations(values: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Each value less its group's mean, and its group's sample std. A group of one has mean 0 and std 1."""
     _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
-    rewards = rewards.detach().to(torch.promote_types(rewards.dtype, torch.float32))
 
-    def per_group(values: Tensor, reduce: str) -> Tensor:
-        return values.new_zeros(len(sizes)).scatter_reduce_(0, group, values, reduce, include_self=False)[group]
+    def per_group(terms: Tensor, reduce: str) -> Tensor:
+        return terms.new_zeros(len(sizes)).scatter_reduce_(0, group, terms, reduce, include_self=False)[group]
 
-    # Measured from the group's best, equal rewards give exactly zero and not rounding error over 1e-6.
-    shifted = rewards - per_group(rewards, "amax")
+    # Measured from the group's largest, equal values give exactly zero, and not rounding error to divide by 1e-6.
+    shifted = values - per_group(values, "amax")
     alone = sizes[group] == 1
-    centred = torch.where(alone, rewards, shifted - per_group(shifted, "mean"))
-    if not normalize_std:
-        return centred
-    std = (per_group(centred.square(), "sum") / (sizes[group] - 1)).sqrt()
-    return centred / (torch.where(alone, 1, std) + 1e-6)
+    centred = torch.where(alone, values, shifted - per_group(shifted, "mean"))
+    return centred, torch.where(alone, 1, (per_group(centred.square(), "sum") / (sizes[group] - 1)).sqrt())
 
 
 def rollout_weights(

@@ -24,10 +24,9 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return float(value)
 
 
-def count(name: str, value: Any) -> None:
-    """None, or a positive integer."""
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
-        raise ValueError(f"{name} must be a positive integer or None; got {value!r}")
+def count(name: str, value: Any, *, optional: bool = True) -> None:
+    if not (optional and value is None) and (isinstance(value, bool) or not isinstance(value, int) or value < 1):
+        raise ValueError(f"{name} must be a positive integer{' or None' if optional else ''}; got {value!r}")
 
 
 def unused(name: str, value: Any, default: Any, needs: str) -> None:

@@ -1,9 +1,26 @@
 """Registers an op with torch.library."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
+from torch import Tensor
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    int | None: "int?",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+
+
+def schema_arguments(fields: type, prefix: str = "") -> list[str]:
+    """A named tuple's fields as arguments of an op."""
+    return [f"{_SCHEMA_TYPES[annotation]} {prefix}{name}" for name, annotation in get_type_hints(fields).items()]
 
 
 def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:

@@ -1,9 +1,12 @@
 """Peaked inputs, and comparison with the plain PyTorch reference in fp64, by relative error."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
 
 import opdkern
 from opdkern import Head
@@ -17,6 +20,16 @@ both_schedules = pytest.mark.parametrize("reduction", ["sum", "none"])
 
 # bf16 rounds the logit gradient and the result, 0.17% each on average. Logits rounded to bf16 would give about 4%.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.bfloat16: 5e-3, torch.float16: 1e-3}
+
+
+quick = settings(
+    max_examples=20,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+seeds = st.integers(0, 2**16)
 
 
 def error(got, want):
@@ -126,3 +139,11 @@ def check(loss, pair, tolerance=None, reduction="sum", mask=None, weights=None, 
         want = want if factor is None else want * factor
     want = want.sum() if reduction == "sum" else want
     assert_same(got, pair, want, exact, tolerance or TOLERANCE[pair.hidden.dtype])
+
+
+def assert_refused(function, sound, fault, shown):
+    """The error must name the first faulty argument, and show this."""
+    function(**sound)
+    with pytest.raises((ValueError, TypeError), match=re.escape(shown)) as raised:
+        function(**sound | fault)
+    assert next(iter(fault)) in str(raised.value)

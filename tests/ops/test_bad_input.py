@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from oracle import peaked
+from oracle import assert_refused, peaked
 
 import opdkern
 from opdkern import Head
@@ -84,11 +84,7 @@ FAULTS = [
 
 @pytest.mark.parametrize(("name", "fault", "shown"), FAULTS)
 def test_the_error_names_the_argument_and_the_value(name, fault, shown):
-    function = getattr(opdkern, name)
-    function(**SOUND[name])
-    with pytest.raises((ValueError, TypeError), match=re.escape(shown)) as raised:
-        function(**SOUND[name] | fault)
-    assert next(iter(fault)) in str(raised.value)
+    assert_refused(getattr(opdkern, name), SOUND[name], fault, shown)
 
 
 @pytest.mark.parametrize("token", [-100, 301, 2**40])

@@ -1,18 +1,13 @@
 """Numbers recorded from verl, TRL and the Coach paper's release, through the public functions."""
 
-import json
-import os
-from pathlib import Path
-
 import pytest
 import torch
+from recorded import load_cases
 
 import opdkern
 from opdkern.ops import reference
 
-RECORDED = json.loads(
-    (Path(os.environ.get("OPDKERN_CASES") or Path(__file__).parents[1] / "cases") / "objectives.json").read_text()
-)
+RECORDED = load_cases("objectives.json")
 SKIPPED = {"teacher_topk_forward_kl": "the teacher's top k is for served teachers, which opdkern does not have yet"}
 
 

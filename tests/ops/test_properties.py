@@ -2,21 +2,12 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import KINDS, LOSSES, TOLERANCE, check, error, peaked
+from oracle import KINDS, LOSSES, TOLERANCE, check, error, peaked, quick, seeds
 
 import opdkern
 from opdkern.ops.engine.scorers import top_ids
-
-quick = settings(
-    max_examples=20,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-seeds = st.integers(0, 2**16)
 
 
 @quick

@@ -39,7 +39,7 @@ def compile_launch(kernel, programs, *args, **constants):
 
 
 def launch_variants(backend):
-    from opdkern.kernels.interface import KINDS, REGULATIONS, Logits, SoftmaxGradient
+    from opdkern.kernels.interface import KINDS, REGULATIONS, Logits, Rectification, SoftmaxGradient
 
     stats, column = torch.empty(2, 9), torch.empty(2, 1)
     # An aligned projection; capped fp16 logits with an odd vocabulary; the smallest tile there is.
@@ -56,6 +56,9 @@ def launch_variants(backend):
         backend.divergence(logits, logits, kind, 0.5, stats, find_stats=find_stats, upstream=upstream, out=out)
     for regulation, values in zip(REGULATIONS, (column, plain[0].raw, stats), strict=True):
         backend.advantages(values, values, values > 0 if regulation else None, regulation, -1.0, 1.0)
+    for mixture, weights in [(True, stats), (False, column)]:
+        counts, flat = torch.empty(2).long(), torch.empty(100)
+        backend.rectify(Rectification(counts, counts, flat, flat, flat, weights, flat), mixture)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The engine's passes as registered ops, which torch.compile treats as opaque."""
 
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -10,28 +9,12 @@ from torch import Tensor
 from opdkern.ops.engine import backward, forward
 from opdkern.ops.engine.problem import Needs, Operands, Spec
 from opdkern.ops.engine.rows import LiveRows
-from opdkern.ops.registration import register
-
-_SCHEMA_TYPES: dict[Any, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    int: "SymInt",
-    int | None: "int?",
-    float: "float",
-    bool: "bool",
-    str: "str",
-    torch.dtype: "ScalarType",
-}
+from opdkern.ops.registration import register, schema_arguments
 
 
 def _register(name: str, tensors: str, results: int, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """An op takes the fields of `Operands`, `Spec` and `Needs`, flattened, and then some tensors of its own."""
-    groups = {"": Operands, "spec_": Spec, "needs_": Needs}
-    fields = [
-        f"{_SCHEMA_TYPES[annotation]} {prefix}{field}"
-        for prefix, group in groups.items()
-        for field, annotation in typing.get_type_hints(group).items()
-    ]
+    fields = schema_arguments(Operands) + schema_arguments(Spec, "spec_") + schema_arguments(Needs, "needs_")
     spec_start, needs_start = len(Operands._fields), len(Operands._fields) + len(Spec._fields)
 
     def regrouped(function: Callable[..., Any]) -> Callable[..., Any]:

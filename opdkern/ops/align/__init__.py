@@ -1,0 +1,1 @@
+"""AlignOPSD on plain tensors: matching turns, rectifying gaps and allocating credit. See docs/span-credit.md."""
