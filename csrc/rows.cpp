@@ -1,35 +1,32 @@
 // Statistics and gradients of rows of logits. docs/architecture.md derives the forms that avoid cancellation.
 #include "simd.h"
+#include "token_kernels.h"
 
 namespace opdkern {
 namespace {
 
-// Stands in for minus infinity and fills spare lanes: it has no mass, and zero times it is zero.
-constexpr float kFloor = -1e30f;
-
-template <class Body>
-void for_each_task(Index tasks, Extent extent, Body body) {
-  [[maybe_unused]] const bool worth_threads = extent.rows * extent.columns > (1 << 14);
-#pragma omp parallel for schedule(guided) num_threads(extent.threads) if (worth_threads)
-  for (Index task = 0; task < tasks; ++task) body(task);
-}
-
 float* floats(Tile tile, Index row) { return (float*)tile.data + row * tile.stride; }
 
+bool is_plain(Logits logits) { return !logits.raw.bf16 && logits.cap == 0; }
+
+// `Plain` rows, the usual kind, are compiled without the branches for bf16 and the cap.
+template <bool Plain>
 struct LogitRow {
   Row raw;
+  bool capped;
   float scale, cap, tanh_rate;
 
   LogitRow(Logits logits, Index row)
-      : raw(logits.raw, row), scale(logits.scale), cap(logits.cap), tanh_rate(cap ? 2 * scale / cap : 0) {}
+      : raw(logits.raw, row), capped(logits.cap != 0), scale(logits.scale), cap(logits.cap),
+        tanh_rate(capped ? 2 * scale / cap : 0) {}
 
   // Also gives the logit's derivative by the raw value.
   template <class S>
   INLINE Vec load(S step, Vec& slope) const {
-    const Vec x = raw.load(step);
+    const Vec x = Plain ? step.template load<Vec>((float*)raw.data) : raw.load(step);
     Vec z = x * scale;
     slope = splat(scale);
-    if (cap != 0) {
+    if (!Plain && capped) {
       const Vec t = -abs(x * tanh_rate), e = exp(t), inverse = 1 / (1 + e);
       z = with_sign(abs(expm1(t, e) * inverse * cap), x);
       slope *= 4 * e * inverse * inverse;
@@ -41,34 +38,51 @@ struct LogitRow {
     Vec unused;
     return load(step, unused);
   }
+  float at(Index column) const { return load(Step<true>{column, 1})[0]; }
 };
 
-struct Softmax {
-  float peak_index, peak, log_sum, entropy;
-};
-
-__attribute__((noinline)) Softmax softmax_of(const LogitRow row, Index columns) {
-  Vec peaks = splat(kFloor);
-  sweep(0, columns, [&](auto step) INLINE_LAMBDA { peaks = at_least(peaks, row.load(step)); });
-  const float peak = largest(peaks);
-
-  // The peak's own 1 stays out of the sum, which keeps a probability next to 1 exact.
-  enum { kOthers, kTies, kMoment };
-  double totals[3];
-  Vec peak_columns{};
-  sum_sweep(0, columns, totals, [&](auto step, Vec* sums) INLINE_LAMBDA {
-    const Vec x = row.load(step) - peak, e = exp(x);
-    sums[kOthers] += x == 0 ? Vec{} : e;
-    sums[kTies] += x == 0 ? splat(1) : Vec{};
-    sums[kMoment] += e * x;
-    peak_columns = x == 0 ? step.fill_spare(step.columns(), 0) : peak_columns;
+// The column of the largest logit. Runs are compared by their maxima, and only the best is searched.
+template <class Source>
+Index peak_column(const Source row, Index columns) {
+  Index best_run = 0;
+  float peak = kFloor;
+  for (Index begin = 0; begin < columns; begin += kRun) {
+    Vec peaks = splat(kFloor);
+    sweep(begin, least(begin + kRun, columns), [&](auto step) INLINE_LAMBDA { peaks = at_least(peaks, row.load(step)); });
+    if (const float top = largest(peaks); top > peak) peak = top, best_run = begin;
+  }
+  Vec found{};
+  sweep(best_run, least(best_run + kRun, columns), [&](auto step) INLINE_LAMBDA {
+    found = row.load(step) == peak ? step.fill_spare(lane_numbers() + float(step.column), 0) : found;
   });
-  const double rest = totals[kOthers] + (totals[kTies] - 1), log_sum = __builtin_log1p(rest);
-  return {largest(peak_columns), peak, float(log_sum), float(log_sum - totals[kMoment] / (1 + rest))};
+  return Index(largest(found));
 }
 
-void write_softmax(Softmax softmax, float* stats) {
-  stats[kPeakIndex] = softmax.peak_index;
+struct Softmax {
+  float peak, log_sum, entropy, mean;
+};
+
+// `mean` is the sum of f(step, z, e) over the sum of e = exp(z - peak), for an f that is zero at the peak.
+// The peak's own 1 stays out of the sums, which keeps a probability next to 1 exact.
+template <class Source, class F>
+INLINE Softmax softmax_of(const Source row, Index columns, Index peak_column, F f) {
+  const float peak = row.at(peak_column);
+  double totals[3] = {peak - peak};  // an infinite peak leaves a NaN
+  const auto add = [=](auto step, Vec* sums) INLINE_LAMBDA {
+    const Vec z = row.load(step), e = exp(z - peak);
+    sums[0] += e;
+    sums[1] += e * (z - peak);
+    sums[2] += f(step, z, e);
+  };
+  for (int side = 0; side < 2; ++side) sum_sweep(side ? peak_column + 1 : 0, side ? columns : peak_column, totals, add);
+  const double log_sum = __builtin_log1p(totals[0]), sum = 1 + totals[0];
+  return {peak, float(log_sum), float(log_sum - totals[1] / sum), float(totals[2] / sum)};
+}
+
+constexpr auto kNoMean = [](auto, Vec, Vec) INLINE_LAMBDA { return Vec{}; };
+
+void write_softmax(Index peak_column, Softmax softmax, float* stats) {
+  stats[kPeakIndex] = peak_column;
   stats[kPeak] = softmax.peak;
   stats[kLogSum] = softmax.log_sum;
   stats[kEntropy] = softmax.entropy;
@@ -81,14 +95,23 @@ INLINE void at_id(Extent extent, float id, Body body) {
   if (column >= 0 && column < extent.columns) body(Step<true>{column, 1});
 }
 
-void softmax_stats(Extent extent, Logits logits, Tile stats) {
-  for_each_task(extent.rows, extent,
-                [&](Index row) { write_softmax(softmax_of({logits, row}, extent.columns), floats(stats, row)); });
+template <bool Plain>
+void softmax_stats_of(Extent extent, Logits logits, Tile stats) {
+  for_each_task(extent.rows, extent, [&](Index row) {
+    const LogitRow<Plain> student(logits, row);
+    const Index peak = peak_column(student, extent.columns);
+    write_softmax(peak, softmax_of(student, extent.columns, peak, kNoMean), floats(stats, row));
+  });
 }
 
-void softmax_gradient(Extent extent, Logits logits, Tile all_stats, SoftmaxGradient job) {
+void softmax_stats(Extent extent, Logits logits, Tile stats) {
+  (is_plain(logits) ? softmax_stats_of<true> : softmax_stats_of<false>)(extent, logits, stats);
+}
+
+template <bool Plain>
+void softmax_gradient_of(Extent extent, Logits logits, Tile all_stats, SoftmaxGradient job) {
   for_each_task(extent.rows, extent, [&](Index row) {
-    const LogitRow student(logits, row);
+    const LogitRow<Plain> student(logits, row);
     const Row out(job.out, row);
     const float* stats = floats(all_stats, row);
     const float peak = stats[kPeak], log_sum = stats[kLogSum];
@@ -112,6 +135,10 @@ void softmax_gradient(Extent extent, Logits logits, Tile all_stats, SoftmaxGradi
     overwrite(stats[kPeakIndex], dense(splat(peak)));
     for (Index i = 0; i < job.id_count; ++i) overwrite(floats(job.ids, row)[i], splat(floats(job.values, row)[i]));
   });
+}
+
+void softmax_gradient(Extent extent, Logits logits, Tile stats, SoftmaxGradient job) {
+  (is_plain(logits) ? softmax_gradient_of<true> : softmax_gradient_of<false>)(extent, logits, stats, job);
 }
 
 // p log(p / q) - p + q, given r = log(p / q). It sums to the KL, and is never negative.
@@ -138,111 +165,76 @@ struct Terms {
   }
 };
 
-template <Kind K>
-void divergence_row(Extent extent, const Divergence& job, Index row, float* stats) {
-  const LogitRow student(job.student, row), teacher(job.teacher, row);
-  if (job.find_stats) {
-    write_softmax(softmax_of(student, extent.columns), stats);
-    const Softmax softmax = softmax_of(teacher, extent.columns);
-    stats[kTeacherPeak] = softmax.peak;
-    stats[kTeacherLogSum] = softmax.log_sum;
-    at_id(extent, stats[kPeakIndex], [&](auto step) { stats[kTeacherAtPeak] = teacher.load(step)[0]; });
-  }
+template <Kind K, class Source>
+void find_normalisers(const Source student, const Source teacher, Index columns, float* stats) {
+  const Index peak = peak_column(student, columns);
+  const Softmax q = softmax_of(teacher, columns, peak_column(teacher, columns), kNoMean);
+  const float teacher_at_peak = teacher.at(peak), pivot = student.at(peak) - teacher_at_peak;
+  // The reverse KL's score needs no normaliser, so its centre comes with the student's.
+  const Softmax p = softmax_of(student, columns, peak, [=](auto step, Vec z, Vec e) INLINE_LAMBDA {
+    return K == kReverseKL ? e * ((z - teacher.load(step)) - pivot) : Vec{};
+  });
+  write_softmax(peak, p, stats);
+  stats[kTeacherPeak] = q.peak;
+  stats[kTeacherLogSum] = q.log_sum;
+  stats[kTeacherAtPeak] = teacher_at_peak;
+  stats[kCentre] = p.mean;
+}
+
+// One read of a row whose normalisers are known, to sum the divergence, write its gradient, or both.
+template <Kind K, bool Sum, bool Write, class Source>
+void sweep_divergence(const Source student, const Source teacher, Extent extent, const Divergence& job, Index row,
+                      float* stats) {
   const Terms<K> terms{stats[kPeak],          stats[kLogSum],  stats[kTeacherPeak],
                        stats[kTeacherLogSum], float(job.beta), float(1 - job.beta)};
   const auto at_peak = terms(splat(stats[kPeak]), splat(stats[kTeacherAtPeak]));
   const Vec pivot = at_peak.score;
-  if (job.find_stats) {
-    double totals[2];
-    sum_sweep(0, extent.columns, totals, [=](auto step, Vec* sums) INLINE_LAMBDA {
-      const auto here = terms(student.load(step), teacher.load(step));
-      sums[0] += here.divergence;
-      if constexpr (K != kForwardKL) sums[1] += here.p * (here.score - pivot);
-    });
-    stats[kDivergence] = totals[0];
-    stats[kCentre] = totals[1];
-  }
-  if (!job.out.data) return;
-
   const Row out(job.out, row);
-  const float centre = stats[kCentre], upstream = *floats(job.upstream, row) * (K == kJSD ? terms.one_minus_beta : 1);
+  const float centre = stats[kCentre];
+  const float upstream = Write ? *floats(job.upstream, row) * (K == kJSD ? terms.one_minus_beta : 1) : 0;
   const auto gradient = [=](auto here) INLINE_LAMBDA {
     return upstream * (K == kForwardKL ? here.score : here.p * ((here.score - pivot) - centre));
   };
-  sweep(0, extent.columns, [=](auto step) INLINE_LAMBDA {
+
+  double totals[2] = {};
+  sum_sweep(0, extent.columns, totals, [=](auto step, Vec* sums) INLINE_LAMBDA {
     Vec slope;
     const Vec z = student.load(step, slope);
-    out.store(step, gradient(terms(z, teacher.load(step))) * slope);
+    const auto here = terms(z, teacher.load(step));
+    if (Sum) sums[0] += here.divergence;
+    if (Sum && K == kJSD) sums[1] += here.p * (here.score - pivot);
+    if (Write) out.store(step, gradient(here) * slope);
   });
-  at_id(extent, stats[kPeakIndex], [&](auto step) {
-    Vec slope;
-    student.load(step, slope);
-    out.store(step, gradient(at_peak) * slope);
+  if (Sum) stats[kDivergence] = totals[0];
+  if (Sum && K == kJSD) stats[kCentre] = totals[1];
+  if (Write)
+    at_id(extent, stats[kPeakIndex], [&](auto step) {
+      Vec slope;
+      student.load(step, slope);
+      out.store(step, gradient(at_peak) * slope);
+    });
+}
+
+template <Kind K, bool Plain>
+void divergence_of(Extent extent, const Divergence& job, Tile all_stats) {
+  for_each_task(extent.rows, extent, [&](Index row) {
+    const LogitRow<Plain> student(job.student, row), teacher(job.teacher, row);
+    float* stats = floats(all_stats, row);
+    if (job.find_stats) find_normalisers<K>(student, teacher, extent.columns, stats);
+    // A KL's value and gradient share one read. The JSD's gradient has to wait for its centre.
+    if constexpr (K != kJSD)
+      if (job.find_stats && job.out.data) return sweep_divergence<K, true, true>(student, teacher, extent, job, row, stats);
+    if (job.find_stats) sweep_divergence<K, true, false>(student, teacher, extent, job, row, stats);
+    if (job.out.data) sweep_divergence<K, false, true>(student, teacher, extent, job, row, stats);
   });
 }
 
 void divergence(Extent extent, Divergence job, Tile stats) {
-  const auto run = job.kind == kReverseKL   ? divergence_row<kReverseKL>
-                   : job.kind == kForwardKL ? divergence_row<kForwardKL>
-                                            : divergence_row<kJSD>;
-  for_each_task(extent.rows, extent, [&](Index row) { run(extent, job, row, floats(stats, row)); });
-}
-
-void advantages(Extent extent, Advantages shared_job) {
-  const Index segments = (extent.columns + shared_job.segment - 1) / shared_job.segment;
-  for_each_task(extent.rows * segments, extent, [&](Index task) {
-    const Advantages job = shared_job;  // a private copy stays in registers across the stores
-    const Index row_start = task / segments * extent.columns, row_end = row_start + extent.columns;
-    const Index begin = row_start + task % segments * job.segment;
-    const Index end = begin + job.segment < row_end ? begin + job.segment : row_end;
-    double totals[4];
-    sum_sweep(begin, end, totals, [=](auto step, Vec* sums) INLINE_LAMBDA {
-      Vec scored = step.fill_spare(splat(1), 0);
-      if (job.mask) scored = __builtin_convertvector(widen(step.template load<Bytes>(job.mask)), Vec);
-      const Vec gap = step.template load<Vec>(job.teacher_logprobs) - step.template load<Vec>(job.logprobs);
-      const Vec raw = scored != 0 ? gap : Vec{};
-      Vec regulated = raw;
-      if (job.regulation == kClip) {
-        regulated = clamp(raw, job.low, job.high);
-        sums[2] += abs(raw - regulated) > 0 ? splat(1) : Vec{};
-      } else if (job.regulation == kLogScale) {
-        regulated = with_sign(log(1 + abs(raw), abs(raw)), raw);
-      }
-      step.store(job.out, regulated);
-      sums[0] += raw;
-      sums[1] += regulated;
-      sums[3] += scored;
-    });
-    for (int i = 0; i < 4; ++i) job.sums[4 * task + i] = totals[i];
-  });
-}
-
-void rectify(Extent extent, Rectification shared_job) {
-  for_each_task(extent.rows, extent, [&](Index turn) {
-    const Rectification job = shared_job;
-    const Index begin = job.first_token[turn], end = begin + job.tokens[turn];
-    const float alpha = job.alpha[turn], *weights = job.weights + turn * job.sources;
-    sweep(begin, end, [=](auto step) INLINE_LAMBDA {
-      Vec teacher = step.template load<Vec>(job.teacher_logprobs);
-      const auto for_each_source = [=](auto body) INLINE_LAMBDA {
-        for (Index i = 0; i < job.sources; ++i)
-          if (weights[i] != 0) body(weights[i], step.template load<Vec>(job.cross_logprobs + i * extent.columns));
-      };
-      if (alpha != 0) {
-        Vec top = splat(kFloor), aligned{};
-        if (job.mixture) {
-          for_each_source([&](float, Vec cross) INLINE_LAMBDA { top = at_least(top, cross); });
-          for_each_source([&](float weight, Vec cross) INLINE_LAMBDA { aligned += weight * exp(cross - top); });
-          aligned = top + log(aligned, aligned - 1);
-        } else {
-          for_each_source([&](float weight, Vec cross) INLINE_LAMBDA { aligned += weight * cross; });
-        }
-        teacher += alpha * (aligned - teacher);
-      }
-      step.store(job.out, teacher - step.template load<Vec>(job.logprobs));
-    });
-    for (Index i = end; i < job.first_token[turn + 1]; ++i) job.out[i] = 0;
-  });
+  constexpr decltype(&divergence_of<kJSD, true>) kKernels[][2] = {
+      {divergence_of<kReverseKL, false>, divergence_of<kReverseKL, true>},
+      {divergence_of<kForwardKL, false>, divergence_of<kForwardKL, true>},
+      {divergence_of<kJSD, false>, divergence_of<kJSD, true>}};
+  kKernels[job.kind][is_plain(job.student) && is_plain(job.teacher)](extent, job, stats);
 }
 
 }  // namespace

@@ -30,25 +30,27 @@ typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
-// GCC widens generic vectors in pieces, or lane by lane, where one instruction would do.
+// Where GCC makes several instructions of the generic form, and one would do. `at_least` keeps a NaN in x.
 #if defined(__AVX512F__)
+INLINE Vec at_least(Vec x, Vec low) { return _mm512_maskz_max_ps(0xffff, low, x); }
 INLINE Ints widen(Halves x) { return (Ints)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)x); }
 INLINE Ints widen(Bytes x) { return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)x); }
 #elif defined(__AVX2__)
+INLINE Vec at_least(Vec x, Vec low) { return _mm256_max_ps(low, x); }
 INLINE Ints widen(Halves x) { return (Ints)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE Ints widen(Bytes x) { return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)x)); }
 #else
+INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 template <class Narrow>
 INLINE Ints widen(Narrow x) {
   return __builtin_convertvector(x, Ints);
 }
 #endif
 
+INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 INLINE Vec with_sign(Vec magnitude, Vec sign) { return (Vec)((Bits)magnitude | ((Bits)sign & 0x80000000u)); }
-// These two keep a NaN in x.
-INLINE Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 INLINE Vec clamp(Vec x, float low, float high) { return x > high ? splat(high) : at_least(x, splat(low)); }
 
 INLINE Vec lane_numbers() {
@@ -112,7 +114,6 @@ struct Step {
     if constexpr (Partial) return lane_numbers() < float(count) ? x : splat(spare);
     return x;
   }
-  INLINE Vec columns() const { return lane_numbers() + float(column); }
 };
 
 template <class Body>
@@ -121,23 +122,23 @@ INLINE void sweep(Index begin, Index end, Body body) {
   if (begin < end) body(Step<true>{begin, int(end - begin)});
 }
 
-// Runs body(step, sums) along a row. Short fp32 runs are added up in fp64, so that a long tail of tiny terms counts.
+constexpr Index kRun = 64 * kLanes;
+
+// Adds what body(step, sums) sums along a row to `totals`.
+// Short fp32 runs are added up in fp64, so that a long tail of tiny terms counts.
 template <int N, class Body>
 INLINE void sum_sweep(Index begin, Index end, double (&totals)[N], Body body) {
-  constexpr Index kRun = 64 * kLanes;
   double lanes[N][kLanes] = {};
   for (; begin < end; begin += kRun) {
     Vec sums[N] = {};
-    sweep(begin, begin + kRun < end ? begin + kRun : end, [&](auto step) INLINE_LAMBDA { body(step, sums); });
+    sweep(begin, least(begin + kRun, end), [&](auto step) INLINE_LAMBDA { body(step, sums); });
     float run[N][kLanes];
     for (int i = 0; i < N; ++i) Step<false>{0, kLanes}.store(run[i], sums[i]);
     for (int i = 0; i < N; ++i)
       for (int lane = 0; lane < kLanes; ++lane) lanes[i][lane] += run[i][lane];
   }
-  for (int i = 0; i < N; ++i) {
-    totals[i] = 0;
+  for (int i = 0; i < N; ++i)
     for (int lane = 0; lane < kLanes; ++lane) totals[i] += lanes[i][lane];
-  }
 }
 
 // One row of a tile, read and written as fp32.
@@ -159,6 +160,16 @@ struct Row {
     step.store((std::uint16_t*)data, __builtin_convertvector(x == x ? nearest_even : Bits{} + 0x7fc0, Halves));
   }
 };
+
+// Stands in for minus infinity and fills spare lanes: it has no mass, and zero times it is zero.
+constexpr float kFloor = -1e30f;
+
+template <class Body>
+void for_each_task(Index tasks, Extent extent, Body body) {
+  [[maybe_unused]] const bool worth_threads = extent.rows * extent.columns > (1 << 14);
+#pragma omp parallel for schedule(guided) num_threads(extent.threads) if (worth_threads)
+  for (Index task = 0; task < tasks; ++task) body(task);
+}
 
 }  // namespace
 }  // namespace opdkern

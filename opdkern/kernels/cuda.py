@@ -41,8 +41,8 @@ class Triton(Backend):
     def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def chunk_rows(self) -> int:
-        return 1024
+    def chunk_rows(self) -> tuple[int, int]:
+        return 1024, 2048
 
     def walk_bytes(self) -> int:
         return 512 << 20

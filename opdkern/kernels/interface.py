@@ -82,8 +82,8 @@ class Backend(ABC):
         """The type in which `matmul` takes values of this precision."""
 
     @abstractmethod
-    def chunk_rows(self) -> int:
-        """Rows enough to keep a product with the whole head compute-bound."""
+    def chunk_rows(self) -> tuple[int, int]:
+        """The fewest rows that keep a product with the whole head compute-bound, and the most that still gain."""
 
     @abstractmethod
     def walk_bytes(self) -> int:

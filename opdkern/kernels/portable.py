@@ -155,8 +155,9 @@ class Portable(Backend):
     def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return self.sum_dtype
 
-    def chunk_rows(self) -> int:
-        return min(1024, max(256, 48 * torch.get_num_threads()))
+    def chunk_rows(self) -> tuple[int, int]:
+        fewest = min(512, max(96, 24 * torch.get_num_threads()))
+        return fewest, 3 * fewest
 
     def walk_bytes(self) -> int:
         return min(256, max(24, 4 * torch.get_num_threads())) << 20

@@ -68,7 +68,13 @@ class Workspace:
                 f"max_workspace={spec.max_workspace} is too small for one token's logits over a vocabulary of "
                 f"{spec.vocab}; allow at least {enough} bytes"
             )
-        return int(min(self._backend.chunk_rows(), self._free / row_bytes))
+        fewest, most = self._backend.chunk_rows()
+        if self._projections:
+            # Tiles the size of the head's gradient in bf16 are gone before it exists, so they add nothing to the peak.
+            most = min(
+                most, max(fewest, 2 * spec.vocab * self._projections[0].width // (padded(spec.vocab) * logit_bytes))
+            )
+        return int(min(most, self._free / row_bytes))
 
     def tile_shape(self, rows: int) -> tuple[int, int]:
         """Rows and columns for a walk along the vocabulary, which also sums a tile of the head's gradient."""
@@ -82,7 +88,7 @@ class Workspace:
 
     def rounding_rows(self) -> int:
         """How many rows of a wide gradient to scale and round at once."""
-        return _aligned(min(self._free, self._backend.walk_bytes()) / 2 / self._row_bytes(self._projections[:1]))
+        return _aligned(min(self._free, self._backend.walk_bytes() / 4) / 2 / self._row_bytes(self._projections[:1]))
 
 
 def _aligned(columns: float) -> int:
