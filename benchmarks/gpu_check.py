@@ -26,6 +26,8 @@ CONTENDERS = ["floor", "opdkern", "eager", "compiled", "liger", "liger-scaled-ce
 def stage_arguments(output: Path, rehearse: bool, race_options: list[str]) -> dict[str, list[str]]:
     """What to pass to Python for each stage."""
     tests = ["-m", "pytest", "tests/ops", "-q", "-ra", "--tb=short", "--durations=10"]
+    # What does not touch the GPU is left to `make test`.
+    tests += ["-k", "not (native or portable or without_spills or fsdp2)"]
     racing = ["-m", "benchmarks.race", "--json", str(output / "race.json")]
     if rehearse:
         tests += ["--collect-only", "-q"]

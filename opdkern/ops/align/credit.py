@@ -68,9 +68,9 @@ def span_credit(
     average 1 over its tokens. The ablations: "turn" makes no spans, "random" cuts in a shuffled order, and "token"
     allocates to single tokens, without `eta`.
 
-    With `return_stats`, also returns a dict of per-turn "evidence" and "turn_weight"; but for "token", of "span_share"
+    With `return_stats`, also returns a dict of per-turn "evidence" and "turn_weight". All but "token" add "span_share"
     (that of the turn's span), "turn_share", "raw_density", "density" and "cuts" (an index into `CUT_KINDS`, not zero
-    where the turn starts a new span); and for "span", of the scalar threshold "theta".
+    where the turn starts a new span), and "span" adds the scalar threshold "theta".
     """
     checks.choice("allocation", allocation, _ALLOCATIONS)
     trajectories = Trajectories.checked(lengths)
@@ -102,20 +102,16 @@ def span_credit(
             raise ValueError(f"allocation={allocation!r} needs distance, from match_turns; got None")
         distance = flat_fp32(vector("distance", distance, turns, "turn", device))
         if allocation == "span":
-            priority, threshold = (
-                distance,
-                distance.nanquantile(quantile).clamp(theta_min, theta_max).nan_to_num(math.inf),
-            )
+            priority = distance
+            threshold = distance.nanquantile(quantile).clamp(theta_min, theta_max).nan_to_num(math.inf)
         else:
             priority, threshold = _shuffled(trajectories, min_span).to(device), distance.new_full((), -math.inf)
     else:
         distance = None
-        for name, value, default in [
-            ("theta_min", theta_min, 0.01),
-            ("min_span", min_span, 2),
-            ("max_span", max_span, 8),
-        ]:
-            checks.unused(name, value, default, 'allocation="span" or "random"')
+        spans = 'allocation="span" or "random"'
+        checks.unused("theta_min", theta_min, 0.01, spans)
+        checks.unused("min_span", min_span, 2, spans)
+        checks.unused("max_span", max_span, 8, spans)
 
     inputs = CreditInputs(
         offsets(trajectories.turns).to(device),
