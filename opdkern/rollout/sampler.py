@@ -93,8 +93,6 @@ def draw(logits: Tensor, temperature: float, generator: torch.Generator) -> tupl
 
 def _snapshot(model: LanguageModel) -> transformers.PreTrainedModel:
     """The model with its current weights cast once to the compute type. Buffers keep their precision."""
-    cast: dict[int, Any] = {
-        id(weight): torch.nn.Parameter(weight.to(model.dtype), requires_grad=False)
-        for weight in model.module.parameters()
-    }
+    # Left with requires_grad: without it, `matmul` copies the whole head for each row of the prompts' last states.
+    cast: dict[int, Any] = {id(p): torch.nn.Parameter(p.to(model.dtype)) for p in model.module.parameters()}
     return copy.deepcopy(model.module, memo=cast)
