@@ -1,0 +1,98 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from opdkern.tasks.prompts import read_prompts
+from opdkern.train import Config, LossConfig, load_recipe
+from opdkern.train.recipe import SETTINGS, dump_recipe
+
+REQUIRED = "student: s\nteacher: t\ndata: d.txt\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **overrides):
+        (tmp_path / "mine.yaml").write_text(REQUIRED + text, encoding="utf-8-sig")
+        return load_recipe(tmp_path / "mine.yaml", **overrides)
+
+    return load
+
+
+@pytest.mark.parametrize("text", ["1e-4", "1E-4", "1.0e-4", ".1e-3", "0.0001"])
+def test_exponents_are_numbers(load, text):
+    assert load(f"optimizer:\n  lr: {text}").optimizer.lr == 1e-4
+
+
+def test_an_override_keeps_the_rest_of_its_section(load):
+    config = load("sampling: {max_tokens: 7, temperature: 2}", sampling={"max_tokens": 9}, **{"loss.kind": "jsd"})
+    assert (config.sampling.max_tokens, config.sampling.temperature, config.loss.kind) == (9, 2.0, "jsd")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stpes: 3", "unknown setting stpes; did you mean steps?"),
+        ("lr: 1e-4", "unknown setting lr; did you mean optimizer.lr?"),
+        ("optimiser: {lr: 1}", "unknown setting optimiser; did you mean optimizer?"),
+        ("loss: {knd: jsd}", "unknown setting loss.knd; did you mean loss.kind?"),
+        ("loss: jsd", "loss is a group of settings such as loss.kind, got 'jsd'"),
+        ("loss: {kind: reverse-kl}", "got 'reverse-kl'; did you mean reverse_kl?"),
+        ("steps: 2.5", "steps must be a whole number, got 2.5"),
+        ("steps: yes", "steps must be a whole number, got True"),
+        ("steps: 0", "steps must be above 0, got 0"),
+        ("seed: -1", "seed must be at least 0, got -1"),
+        ("optimizer: {lr: .nan}", "optimizer.lr must be a number, got nan"),
+        ("optimizer: {betas: [0.9]}", "optimizer.betas must be a pair of numbers, got [0.9]"),
+        ("optimizer: {betas: [0.9, 1]}", "below 1, got [0.9, 1.0]"),
+        ("steps: 1\nsteps: 2", "line 5: steps is set twice"),
+        ("loss: {kind: jsd}\nloss.kind: sampled", "loss.kind is set twice"),
+        ("steps: [1", "mine.yaml, line 4"),
+        ("steps: !!python/name:os.getcwd ''", "could not determine a constructor"),
+        ("loss: {regulation: clip}", "loss.regulation is 'clip', but it acts only when loss.kind is sampled"),
+        ("loss: {kind: sampled, bounds: [-1, 1]}", "acts only when loss.regulation is clip"),
+        ("loss: {kind: sampled, top_k: 5}", "loss.top_k is 5"),
+        ("loss: {beta: 0.5}", "acts only when loss.kind is jsd"),
+        ("loss: {kind: jsd, beta: 1}", "loss.beta must be below 1, got 1.0"),
+        ("loss: {kind: sampled, regulation: clip, bounds: [1, 2]}", "low < 0 < high, got [1.0, 2.0]"),
+    ],
+)
+def test_a_mistake_is_named(load, text, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load(text)
+
+
+def test_configs_made_in_python_are_checked_too():
+    with pytest.raises(ValueError, match=r"loss\.temperature must be above 0, got 0"):
+        LossConfig(temperature=0)
+    with pytest.raises(ValueError, match="loss must be a LossConfig, got 'jsd'"):
+        Config(student="s", teacher="t", data="d", loss="jsd")
+
+
+def test_data_is_found_beside_the_recipe(load, tmp_path):
+    (tmp_path / "d.txt").write_text("hello")
+    assert load("").data == str(tmp_path / "d.txt")
+
+
+def test_a_dumped_config_loads_as_it_was(load, tmp_path):
+    config = load("loss: {kind: sampled, regulation: clip, bounds: [-2, 1]}\noptimizer: {lr: 1e-6}")
+    (tmp_path / "again.yaml").write_text(dump_recipe(config))
+    assert load_recipe(tmp_path / "again.yaml") == config
+
+
+def test_the_demo_holds_its_evaluation_prompts_apart():
+    config = load_recipe("opd-demo")
+    training, held_out = ({p.messages[0]["content"] for p in read_prompts(f)} for f in (config.data, config.eval.data))
+    assert training.isdisjoint(held_out)
+
+
+def test_the_general_recipe_needs_only_data():
+    with pytest.raises(ValueError, match=r"data is required.*--data"):
+        load_recipe("opd")
+    assert load_recipe("opd", data="mine.jsonl").name == "opd"
+
+
+def test_the_manual_lists_exactly_the_settings():
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    table = manual.split("## Settings")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `([\w.]+)` \|", table, flags=re.MULTILINE) == list(SETTINGS)
