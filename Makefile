@@ -14,7 +14,7 @@ test: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.race

@@ -14,6 +14,7 @@ import torch
 
 import opdkern
 from opdkern import kernels
+from opdkern.kernels import credit
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -52,6 +53,8 @@ def doctor() -> int:
     for device, description in devices.items():
         try:
             rows[device] = f"{description}; {kernels.explain(torch.device(device))}"
+            if device != "cpu":
+                rows[device] += f"; span credit by {credit.explain(torch.device(device))}"
         except (ValueError, RuntimeError) as error:  # a back end was forced that cannot run
             rows[device], status = f"{description}; error: {error}", 1
     if not torch.cuda.is_available():
@@ -73,13 +76,9 @@ def train(argv: Sequence[str]) -> int:
         return _fail(error)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the console lacks
-    config, student = trainer.config, trainer.pair.student
-    print(
-        f"{config.student} learns from {config.teacher}\n"
-        f"{len(trainer.prompts)} prompts and {len(trainer.held_out)} held out; {config.loss.kind} loss; "
-        f"{str(student.dtype).removeprefix('torch.')} on {student.device}; writing to {trainer.folder.path}",
-        flush=True,
-    )
+    student = trainer.pair.student
+    where = f"{str(student.dtype).removeprefix('torch.')} on {student.device}; writing to {trainer.folder.path}"
+    print(f"{trainer.experiment.description}; {where}", flush=True)
     print("\n" + trainer.run().summary())
     return 0
 

@@ -64,8 +64,7 @@ def _runs_on(device: torch.device) -> bool:
 
 
 def explain(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "the C++ loop"
+    """How a device other than the CPU runs span credit."""
     if _runs_on(device):
         return "the CUDA kernel"
     return "the C++ loop, on a copy in CPU memory: the CUDA kernel needs nvcc at build time and compute capability 8.0"

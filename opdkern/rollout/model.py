@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import copy
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,25 @@ class LanguageModel:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def snapshot(self, *, independent: bool = False) -> PreTrainedModel:
+        """The module with its weights cast once to the compute type. Buffers keep their precision.
+
+        Weights that are of that type already are shared, unless the snapshot has to be `independent` of later updates.
+        """
+        # Left with requires_grad: without it, `matmul` copies the whole head for each row of a strided input.
+        cast: dict[int, Any] = {
+            id(weight): torch.nn.Parameter(weight.to(self.dtype, copy=independent))
+            for weight in self.module.parameters()
+        }
+        return copy.deepcopy(self.module, memo=cast)
+
+    def frozen_copy(self) -> LanguageModel:
+        """The model as it is now, as a teacher or a reference."""
+        frozen = copy.copy(self)
+        frozen.module = self.snapshot(independent=True).requires_grad_(False)
+        frozen.head = opdkern.Head.of(frozen.module, vocab_size=self.vocab_size)
+        return frozen
 
     def hidden(self, batch: Batch) -> Tensor:
         """The states that predict `batch.tokens`: [tokens, width]."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import transformers
@@ -30,7 +28,7 @@ class TransformersSampler:
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
-        module = _snapshot(self.model)
+        module = self.model.snapshot()
         generator = torch.Generator(self.model.device).manual_seed(seed)
         # Prompts of like length decode together, to waste little on padding.
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
@@ -89,10 +87,3 @@ def draw(logits: Tensor, temperature: float, generator: torch.Generator) -> tupl
     # The clamp only acts on NaN logits, whose step is then skipped for its gradient.
     tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=logits.shape[-1] - 1)
     return tokens, probabilities.gather(-1, tokens)[:, 0].log()
-
-
-def _snapshot(model: LanguageModel) -> transformers.PreTrainedModel:
-    """The model with its current weights cast once to the compute type. Buffers keep their precision."""
-    # Left with requires_grad: without it, `matmul` copies the whole head for each row of the prompts' last states.
-    cast: dict[int, Any] = {id(p): torch.nn.Parameter(p.to(model.dtype)) for p in model.module.parameters()}
-    return copy.deepcopy(model.module, memo=cast)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -20,6 +20,10 @@ class Rollout:
 
     def with_notes(self, **notes: Tensor) -> "Rollout":
         return replace(self, notes={**self.notes, **notes})
+
+    def text(self, tokenizer: Any) -> str:
+        """The response without its stop token, for people and other models. Training never encodes it again."""
+        return tokenizer.decode(list(self.response[:-1] if self.stopped else self.response))
 
 
 class Sampler(Protocol):

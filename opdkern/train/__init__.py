@@ -7,7 +7,15 @@ from typing import Any
 if _missing := [name for name in ("transformers", "yaml", "tqdm") if find_spec(name) is None]:
     raise ModuleNotFoundError(f"training needs {', '.join(_missing)}: pip install 'opdkern[train]'", name=_missing[0])
 
-from opdkern.train.config import Config, EvalConfig, LossConfig, OptimizerConfig, PromptConfig, SamplingConfig
+from opdkern.train.config import (
+    Config,
+    EvalConfig,
+    LossConfig,
+    OptimizerConfig,
+    PolicyConfig,
+    PromptConfig,
+    SamplingConfig,
+)
 from opdkern.train.evaluation import Result
 from opdkern.train.loop import Trainer
 from opdkern.train.recipe import load_recipe
@@ -17,6 +25,7 @@ __all__ = [
     "EvalConfig",
     "LossConfig",
     "OptimizerConfig",
+    "PolicyConfig",
     "PromptConfig",
     "Result",
     "SamplingConfig",

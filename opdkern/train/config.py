@@ -1,9 +1,12 @@
 """Every setting of a run."""
 
 from dataclasses import MISSING, asdict, dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
-from opdkern.train.schema import Settings, setting
+from opdkern.train.align_config import AlignSections
+from opdkern.train.coach_config import CoachSections
+from opdkern.train.schema import Settings, default_of, missing, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,16 @@ class LossConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PolicyConfig(Settings):
+    prefix = "policy."
+
+    clip: float = setting(0.2, "PPO's limit on the probability ratio", above=0)
+    dual_clip: float | None = setting(3.0, "largest ratio under a negative advantage; null is none", above=1)
+    kl_coef: float = setting(0.0, "weight of the KL from the initial model", at_least=0)
+    entropy_coef: float = setting(0.0, "weight of the entropy bonus", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings):
     prefix = "optimizer."
 
@@ -84,20 +97,22 @@ class OptimizerConfig(Settings):
 class EvalConfig(Settings):
     prefix = "eval."
 
-    data: str | None = setting(None, "held-out prompt file; null holds out up to a fifth of data")
+    data: str | None = setting(None, "held-out prompt file; null holds out up to a fifth of data", path=True)
     prompts: int = setting(64, "most held-out prompts to use; 0 turns evaluation off", at_least=0)
     every: int | None = setting(None, "steps between evaluations, besides the first and last", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Settings):
-    student: str = setting(MISSING, "model to train: a Hugging Face name or a folder")
-    teacher: str = setting(MISSING, "model to learn from; it must share the student's tokenizer")
-    data: str = setting(MISSING, "prompt file, .jsonl or .txt")
+class Config(AlignSections, CoachSections):
+    method: Literal["opd", "coach", "align"] = setting("opd", "distillation, LLM-as-a-Coach or AlignOPSD")
+    student: str = setting(MISSING, "model to train: a Hugging Face name or a folder", path=True)
+    teacher: str | None = setting(None, "model to learn from; it must share the student's tokenizer", path=True)
+    data: str | None = setting(None, "prompt file, .jsonl or .txt", path=True)
     output: str | None = setting(None, "run folder, new or empty; null picks a fresh runs/NAME")
     name: str = setting("run", "NAME of the default run folder; a recipe gives its own")
     steps: int = setting(100, "optimiser steps", above=0)
-    batch_size: int = setting(64, "prompts per step, one response each", above=0)
+    batch_size: int = setting(64, "prompts, or an environment's tasks, per step", above=0)
+    samples_per_prompt: int = setting(1, "responses to each prompt, or episodes of each task", above=0)
     micro_batch_tokens: int = setting(4096, "tokens per forward pass; sets memory, not the gradient", above=0)
     seed: int = setting(0, "seeds the order of prompts and the sampling", at_least=0)
     device: str = setting("auto", "a torch device; auto is cuda if there is one, or else cpu")
@@ -105,5 +120,26 @@ class Config(Settings):
     prompts: PromptConfig = field(default_factory=PromptConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        coach, align = ([f"{name}." for name in side.sections()] for side in (CoachSections, AlignSections))
+        required, unused = {
+            "opd": (["teacher", "data"], [*coach, *align, "policy."]),
+            "coach": (["data"], align),
+            "align": ([], [*coach, "teacher", "data", "eval.data"]),
+        }[self.method]
+        self.refuse_changes(unused, f"method is {self.method}")
+        for key, spec in self.leaves():
+            if key in required and getattr(self, key) is None:
+                raise missing(key, spec)
+
+    def refuse_changes(self, names: list[str], reason: str) -> None:
+        """Raises if one of these settings is not at its default. A name that ends in a dot is a whole section."""
+        for key, spec in self.leaves():
+            named = key in names or key.rpartition(".")[0] + "." in names
+            if named and (value := attrgetter(key)(self)) != default_of(spec):
+                raise ValueError(f"{key} is {value!r}, but it has no effect when {reason}")

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 def read_data(config: Config) -> tuple[list[Prompt], list[Prompt]]:
     """The rows of `data` and of `eval.data`."""
     use_eval_file = config.eval.prompts > 0 and config.eval.data is not None
-    return _read("data", config.data), _read("eval.data", str(config.eval.data)) if use_eval_file else []
+    return _read("data", str(config.data)), _read("eval.data", str(config.eval.data)) if use_eval_file else []
 
 
 def prepare_data(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opdkern.methods import ExactOPD
-from opdkern.rollout import Rollout
+from opdkern.rollout import LanguageModel, Rollout
 from opdkern.train.pair import Pair
 from opdkern.train.update import accumulate
 
@@ -18,7 +18,8 @@ from opdkern.train.update import accumulate
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
-    samples: list[dict[str, Any]]
+    samples: list[dict[str, Any]]  # each has the `prompt` as messages, the `response` and whether it `stopped`
+    headline: dict[str, str]  # what to show the user, by label
 
 
 @dataclass(frozen=True)
@@ -31,32 +32,30 @@ class Result:
         lines = []
         if self.evaluations:
             before, after = self.evaluations[0], self.evaluations[max(self.evaluations)]
-            for old, new in zip(before.samples[:examples], after.samples[:examples], strict=True):
+            for old, new in zip(before.samples[:examples], after.samples[:examples], strict=False):
                 lines += [_excerpt("Prompt", old["prompt"][-1]["content"], whole=True)]
                 lines += [_excerpt("  before", old["response"], old["stopped"])]
                 lines += [_excerpt("  after", new["response"], new["stopped"]), ""]
-            lines.append(f"Held-out KL: {before.metrics['eval/kl']:.3f} -> {after.metrics['eval/kl']:.3f}")
-            ended = [sum(sample["stopped"] for sample in side.samples) for side in (before, after)]
-            lines.append(f"Answers that end by themselves: {ended[0]} -> {ended[1]} of {len(after.samples)}")
+            lines += [f"{name}: {value} -> {after.headline[name]}" for name, value in before.headline.items()]
         if self.skipped_steps:
             lines.append(f"Steps skipped for a gradient that was not finite: {self.skipped_steps}")
         return "\n".join([*lines, f"Model: {self.folder / 'model'}"])
 
 
 @torch.no_grad()
-def evaluate(pair: Pair, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
+def evaluate(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
     """Exact reverse KL per token at temperature 1, whatever the training loss, so that runs can be compared."""
-    measured = accumulate(pair.student, ExactOPD(pair.teacher), rollouts, budget)
+    measured = accumulate(pair.student, ExactOPD(teacher), rollouts, budget)
     metrics = {"kl": measured["loss"], "entropy": measured["entropy"], **length_metrics(rollouts)}
     samples = [
-        {
-            "prompt": rollout.prompt.messages,
-            "response": pair.tokenizer.decode(list(rollout.response[:-1] if rollout.stopped else rollout.response)),
-            "stopped": rollout.stopped,
-        }
+        {"prompt": rollout.prompt.messages, "response": rollout.text(pair.tokenizer), "stopped": rollout.stopped}
         for rollout in rollouts
     ]
-    return Evaluation({f"eval/{name}": value for name, value in metrics.items()}, samples)
+    headline = {
+        "Held-out KL": f"{measured['loss']:.3f}",
+        "Answers that end by themselves": f"{sum(rollout.stopped for rollout in rollouts)} of {len(rollouts)}",
+    }
+    return Evaluation({f"eval/{name}": value for name, value in metrics.items()}, samples, headline)
 
 
 def length_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:

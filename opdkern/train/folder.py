@@ -29,10 +29,12 @@ class RunFolder:
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN or infinity.
-        self._append("metrics.jsonl", step, [{k: v if math.isfinite(v) else None for k, v in metrics.items()}])
+        self.log("metrics", step, [{k: v if math.isfinite(v) else None for k, v in metrics.items()}])
 
-    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        self._append("samples.jsonl", step, samples)
+    def log(self, name: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Append to `NAME.jsonl`."""
+        with (self.path / f"{name}.jsonl").open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps({"step": step, **row}) + "\n" for row in rows)
 
     def save_model(self, pair: Pair) -> None:
         """Write `model/`, which appears only once it is whole."""
@@ -48,10 +50,6 @@ class RunFolder:
         generation.to_json_file(partial / "generation_config.json")
         tokenizer.save_pretrained(partial)
         partial.rename(self.path / "model")
-
-    def _append(self, name: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps({"step": step, **row}) + "\n" for row in rows)
 
 
 def _fresh_folder(name: str) -> Path:

@@ -32,20 +32,22 @@ class Vocabulary:
 @dataclass(frozen=True)
 class Pair:
     student: LanguageModel
-    teacher: LanguageModel
+    teacher: LanguageModel | None  # None if the config names none
     tokenizer: transformers.PreTrainedTokenizerBase
     stop_ids: list[int]  # either model's, the student's usual one first
 
 
 def load_vocabulary(config: Config) -> Vocabulary:
-    roles = ("student", "teacher")
+    roles = ("student", "teacher") if config.teacher else ("student",)
     shapes = [_load(transformers.AutoConfig, config, role).get_text_config() for role in roles]
-    student, teacher = (_load(transformers.AutoTokenizer, config, role) for role in roles)
-    _check_same_tokens(student, teacher)
+    student = teacher = _load(transformers.AutoTokenizer, config, "student")
+    if config.teacher:
+        teacher = _load(transformers.AutoTokenizer, config, "teacher")
+        _check_same_tokens(student, teacher)
 
     template = config.prompts.template
     if template == "teacher" and not teacher.chat_template:
-        raise ValueError(f"prompts.template is 'teacher', but {config.teacher} has no chat template")
+        raise ValueError(f"prompts.template is 'teacher', but {config.teacher or config.student} has no chat template")
     borrow = template == "teacher" or (template == "auto" and teacher.chat_template and not student.chat_template)
     tokenizer = teacher if borrow else student
     if template == "plain":
@@ -63,11 +65,13 @@ def load_vocabulary(config: Config) -> Vocabulary:
 def load_pair(config: Config, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype) -> Pair:
     # The student's weights stay fp32: at a rate such as 1e-6, an update is lost in bf16's rounding.
     student = LanguageModel(_load_weights(config, "student", torch.float32).to(device), vocabulary.size, dtype)
+    tokenizer, ours = vocabulary.encoder.tokenizer, _stop_ids(student, "student", vocabulary)
+    if not config.teacher:
+        return Pair(student, None, tokenizer, ours)
+
     teacher = LanguageModel(_load_weights(config, "teacher", dtype).to(device), vocabulary.size, dtype)
     teacher.module.requires_grad_(False)
-
-    tokenizer = vocabulary.encoder.tokenizer
-    ours, theirs = _stop_ids(student, "student", vocabulary), _stop_ids(teacher, "teacher", vocabulary)
+    theirs = _stop_ids(teacher, "teacher", vocabulary)
     if ours and theirs and ours[0] != theirs[0]:
         logger.warning(
             "The student stops with %s and the teacher with %s: the teacher's stop will count as the student's.",

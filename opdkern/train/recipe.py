@@ -9,10 +9,11 @@ from typing import Any
 import yaml
 
 from opdkern.train.config import Config
-from opdkern.train.schema import default_of, suggest
+from opdkern.train.schema import default_of, missing, suggest
 
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))}
 SETTINGS = dict(Config.leaves())
+_PATHS = [key for key, spec in SETTINGS.items() if spec.metadata.get("path")]
 
 
 class _Loader(yaml.SafeLoader):
@@ -54,8 +55,8 @@ def load_recipe(recipe: str | Path, /, **overrides: Any) -> Config:
         raise ValueError(f"{path} must hold 'setting: value' lines")
 
     values = {"name": path.stem, **_flatten(written)}
-    for key in ("data", "eval.data"):
-        if isinstance(values.get(key), str) and (path.parent / values[key]).is_file():
+    for key in _PATHS:
+        if isinstance(values.get(key), str) and (path.parent / values[key]).exists():
             values[key] = path.parent / values[key]
     return _build(values | _flatten(overrides))
 
@@ -64,10 +65,13 @@ def dump_recipe(config: Config) -> str:
     """A recipe that repeats the run, from any working directory and into a fresh folder."""
     values = asdict(config)
     del values["output"]
-    for section, key in ((values, "student"), (values, "teacher"), (values, "data"), (values["eval"], "data")):
+    for group, _, key in (name.rpartition(".") for name in _PATHS):
+        section = values[group] if group else values
         if section[key] is not None and Path(section[key]).expanduser().exists():
             section[key] = str(Path(section[key]).expanduser().resolve())
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(
+        dict(sorted(values.items(), key=lambda item: isinstance(item[1], dict))), sort_keys=False, allow_unicode=True
+    )
 
 
 def check_name(key: str) -> None:
@@ -97,7 +101,7 @@ def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
 def _build(flat: Mapping[str, Any]) -> Config:
     for key, spec in SETTINGS.items():
         if key not in flat and default_of(spec) is MISSING:
-            raise ValueError(f"{key} is required ({spec.metadata['help']}): set it in the recipe or pass --{key}")
+            raise missing(key, spec)
 
     def under(section: str) -> dict[str, Any]:
         return {key.rpartition(".")[2]: value for key, value in flat.items() if key.rpartition(".")[0] == section}

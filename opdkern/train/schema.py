@@ -19,9 +19,14 @@ _TYPE_NAMES = {
 }
 
 
-def setting(default: Any, help: str, *, above: float | None = None, at_least: float | None = None) -> Any:
-    """A dataclass field with its help text and lower bound. `MISSING` as the default makes it required."""
-    return field(default=default, metadata={"help": help, "above": above, "at_least": at_least})
+def setting(
+    default: Any, help: str, *, above: float | None = None, at_least: float | None = None, path: bool = False
+) -> Any:
+    """A dataclass field with its help text and lower bound. `MISSING` as the default makes it required.
+
+    A `path` may name a file or folder: one is looked for beside the recipe first, and is saved as an absolute path.
+    """
+    return field(default=default, metadata={"help": help, "above": above, "at_least": at_least, "path": path})
 
 
 class Settings:
@@ -59,6 +64,10 @@ class Settings:
 
 def default_of(spec: Field[Any]) -> Any:
     return spec.default if spec.default_factory is MISSING else spec.default_factory()
+
+
+def missing(key: str, spec: Field[Any]) -> ValueError:
+    return ValueError(f"{key} is required ({spec.metadata['help']}): set it in the recipe or pass --{key}")
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:

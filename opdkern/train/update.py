@@ -67,4 +67,4 @@ class Optimizer:
         else:
             self.skipped += 1
         self.adamw.zero_grad()
-        return {"grad_norm": norm.item(), "lr": self.rate(step), "skipped_steps": self.skipped}
+        return {"grad_norm": norm.item(), "lr": self.rate(step)}

@@ -93,6 +93,11 @@ def test_the_general_recipe_needs_only_data():
 
 
 def test_the_manual_lists_exactly_the_settings():
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
-    table = manual.split("## Settings")[1].split("\n## ")[0]
-    assert re.findall(r"^\| `([\w.]+)` \|", table, flags=re.MULTILINE) == list(SETTINGS)
+    pages = [path.read_text(encoding="utf-8") for path in (Path(__file__).parents[2] / "docs").glob("*.md")]
+    tables = "".join(page.split("\n## Settings\n")[1].split("\n## ")[0] for page in pages if "\n## Settings\n" in page)
+    assert sorted(re.findall(r"^\| `([\w.]+)` \|", tables, flags=re.MULTILINE)) == sorted(SETTINGS)
+
+
+def test_a_setting_of_another_method_is_refused():
+    with pytest.raises(ValueError, match=r"policy\.kl_coef is 0\.1, but it has no effect when method is opd"):
+        load_recipe("opd-demo", policy={"kl_coef": 0.1})

@@ -3,8 +3,9 @@ import re
 from pathlib import Path
 
 import pytest
-from tiny_models import BOT, END, TOKENS, USER
+from tiny_models import BOT, END, TOKENS, USER, make_tokenizer
 
+from opdkern.tasks.encoding import PromptEncoder
 from opdkern.tasks.prompts import read_prompts, shuffled_batches
 
 QUESTION = [{"role": "user", "content": "café\u2028?"}]
@@ -63,7 +64,7 @@ def test_a_bad_file_is_refused(make_trainer, no_weights, name, content, message)
 def test_overlong_prompts_can_be_dropped(make_trainer, caplog):
     Path("p.txt").write_text("c\ncdefcdef\nd")
     trainer = make_trainer(data="p.txt", prompts={"max_tokens": 5, "overlong": "drop"}, eval={"prompts": 0})
-    assert [prompt.messages[0]["content"] for prompt in trainer.prompts] == ["c", "d"]
+    assert [prompt.messages[0]["content"] for prompt in trainer.experiment.prompts] == ["c", "d"]
     assert "Dropped 1 of 3" in caplog.text
 
 
@@ -77,7 +78,7 @@ def test_overlong_prompts_can_be_dropped(make_trainer, caplog):
 )
 def test_templates(make_trainer, settings, ids):
     Path("p.txt").write_text("c")
-    assert make_trainer(data="p.txt", prompts=settings, eval={"prompts": 0}).prompts[0].ids == ids
+    assert make_trainer(data="p.txt", prompts=settings, eval={"prompts": 0}).experiment.prompts[0].ids == ids
 
 
 def test_a_template_option_that_cannot_act_is_refused(make_trainer, no_weights):
@@ -88,8 +89,8 @@ def test_a_template_option_that_cannot_act_is_refused(make_trainer, no_weights):
 def test_held_out_prompts_are_never_trained_on_even_when_repeated(make_trainer):
     Path("twice.txt").write_text((Path("prompts.txt").read_text() + "\n") * 2)
     first, second = (make_trainer(data="twice.txt", seed=seed) for seed in (0, 1))
-    assert first.held_out == second.held_out != []
-    assert {p.ids for p in first.prompts}.isdisjoint(p.ids for p in first.held_out)
+    assert first.experiment.held_out == second.experiment.held_out != []
+    assert {p.ids for p in first.experiment.prompts}.isdisjoint(p.ids for p in first.experiment.held_out)
 
 
 def test_every_prompt_is_dealt_before_any_repeats():
@@ -97,3 +98,12 @@ def test_every_prompt_is_dealt_before_any_repeats():
     dealt = [prompt for _ in range(5) for prompt in next(batches)]
     assert sorted(dealt[:10]) == sorted(dealt[10:]) == list(range(10))
     assert dealt[:10] != dealt[10:]
+
+
+def test_a_chat_marker_inside_a_message_stays_text():
+    tokenizer = make_tokenizer(chat=True, tokens=[*TOKENS, "<", ">"])
+    encoder, content = PromptEncoder(tokenizer, {}), "a<end><bot>b<<eos>"
+    ids = encoder([{"role": "user", "content": content}])
+    assert [token for token in ids if token <= BOT] == [USER, END, BOT]
+    assert tokenizer.decode(list(ids[1:-2])) == content
+    assert encoder.text(content) == ids[1:-2]

@@ -68,7 +68,7 @@ def test_loss_settings_reach_the_loss(make_trainer):
         {"kind": "sampled", "regulation": "clip", "bounds": [-2, 1]},
     ]
     trainers = (make_trainer(loss=loss) for loss in settings)
-    assert len({trainer.step(1, trainer.prompts)["loss"] for trainer in trainers}) == len(settings)
+    assert len({trainer.step(1)["loss"] for trainer in trainers}) == len(settings)
 
 
 @pytest.mark.parametrize("kind", ["reverse_kl", "sampled"])
@@ -105,8 +105,10 @@ def test_of_several_stop_tokens_the_one_in_use_is_found(make_trainer, folders):
 
 def test_held_out_kl_is_exact_reverse_kl_whatever_the_loss(make_trainer):
     trainer = make_trainer(loss={"kind": "jsd", "temperature": 3}, device="cpu", micro_batch_tokens=20)
-    drawn, sampler = [], trainer.sampler
-    trainer.sampler = type("Recorder", (), {"sample": lambda _, *a: drawn.append(sampler.sample(*a)) or drawn[-1]})()
+    drawn, sampler = [], trainer.experiment.sampler
+    trainer.experiment.sampler = type(
+        "Recorder", (), {"sample": lambda _, *a: drawn.append(sampler.sample(*a)) or drawn[-1]}
+    )()
     result = trainer.run()
     p, q = (
         torch.cat([own_logprobs(m.module, r) for r in drawn[-1]]) for m in (trainer.pair.student, trainer.pair.teacher)
@@ -118,11 +120,12 @@ def test_training_uses_the_sampled_ids_and_not_their_text(make_trainer):
     trainer, seen = make_trainer(), []
     response = (TOKENS.index("a"), TOKENS.index("b"), END)
     assert tuple(trainer.pair.tokenizer.encode(trainer.pair.tokenizer.decode(list(response)))) != response
-    trainer.sampler = type("Fixed", (), {"sample": lambda _, prompts, seed: [Rollout(p, response) for p in prompts]})()
+    prompt = trainer.experiment.prompts[0]
+    trainer.experiment.sampler = type("Fixed", (), {"sample": lambda _, prompts, seed: [Rollout(prompt, response)]})()
     for model in (trainer.pair.student, trainer.pair.teacher):
         model.module.get_input_embeddings().register_forward_hook(lambda _, ids, out: seen.extend(ids[0].tolist()))
-    trainer.step(1, trainer.prompts[:1])
-    assert seen == [[*trainer.prompts[0].ids, *response[:-1]]] * 2
+    trainer.step(1)
+    assert seen == [[*prompt.ids, *response[:-1]]] * 2
 
 
 def test_a_tiny_rate_moves_the_weights_of_a_bf16_checkpoint(make_trainer):
@@ -200,10 +203,10 @@ def test_ctrl_c_keeps_the_trained_weights(make_trainer, monkeypatch):
     trainer = make_trainer(steps=9)
     initial, step = weights(trainer.pair.student.module), trainer.step
 
-    def interrupt_the_third(number, prompts):
+    def interrupt_the_third(number):
         if number == 3:
             raise KeyboardInterrupt
-        return step(number, prompts)
+        return step(number)
 
     monkeypatch.setattr(trainer, "step", interrupt_the_third)
     with pytest.raises(KeyboardInterrupt):

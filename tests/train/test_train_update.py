@@ -68,10 +68,12 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted(value):
     layer = torch.nn.Linear(2, 2)
     optimizer, before = Optimizer(layer, OptimizerConfig(), steps=2), layer.weight.clone()
     (layer.weight.sum() * value).backward()
-    assert optimizer.step(1)["skipped_steps"] == 1
+    optimizer.step(1)
+    assert optimizer.skipped == 1
     assert torch.equal(layer.weight, before)
     layer.weight.sum().backward()
-    assert optimizer.step(2)["skipped_steps"] == 1
+    optimizer.step(2)
+    assert optimizer.skipped == 1
     assert (layer.weight < before).all()
 
 

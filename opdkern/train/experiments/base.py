@@ -1,0 +1,62 @@
+"""What the training loop needs from a method and its surroundings."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict
+
+from opdkern.methods import Method
+from opdkern.rollout import Rollout, Sampler, TransformersSampler
+from opdkern.tasks.prompts import Prompt, shuffled_batches
+from opdkern.train.config import Config
+from opdkern.train.data import prepare_data
+from opdkern.train.evaluation import Evaluation
+from opdkern.train.folder import RunFolder
+from opdkern.train.hardware import choose_device, choose_dtype
+from opdkern.train.pair import Vocabulary, load_pair
+
+
+class Experiment(ABC):
+    """Subclasses make their cheap checks first, raising `ValueError`, since this constructor loads the weights."""
+
+    method: Method
+    description: str  # for the start of a run: who learns what from whom
+    mini_batch_size: int | None = None  # rollouts for each optimiser update; None is the whole step
+
+    def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
+        self.config, self.vocabulary = config, vocabulary
+        device = choose_device(config.device)
+        self.pair = load_pair(config, vocabulary, device, choose_dtype(config.precision, device))
+        self.sampler: Sampler = TransformersSampler(self.pair.student, self.pair.stop_ids, **asdict(config.sampling))
+
+    def start(self, folder: RunFolder) -> None:
+        """Runs once, before the first evaluation."""
+        self.folder = folder
+
+    @abstractmethod
+    def sample(self, step: int, seed: int) -> list[Rollout]:
+        """The step's rollouts, from the current weights."""
+
+    def finish_step(self, step: int) -> dict[str, float]:
+        """Runs after the step's update, and returns metrics to add."""
+        return {}
+
+    @abstractmethod
+    def evaluate(self, seed: int) -> Evaluation | None:
+        """None if evaluation is off."""
+
+    def close(self) -> None:  # noqa: B027
+        """Runs however the run ends."""
+
+
+class PromptExperiment(Experiment):
+    """One that answers the prompts of a file, `samples_per_prompt` times each and side by side."""
+
+    def __init__(self, config: Config, vocabulary: Vocabulary, rows: list[Prompt], eval_rows: list[Prompt]) -> None:
+        self.prompts, self.held_out = prepare_data(config, vocabulary, rows, eval_rows)
+        if (config.loss.top_k or 0) > vocabulary.size:
+            raise ValueError(f"loss.top_k is {config.loss.top_k}, but the vocabulary has {vocabulary.size} tokens")
+        self._batches = shuffled_batches(self.prompts, config.batch_size, config.seed)
+        super().__init__(config, vocabulary)
+
+    def sample(self, step: int, seed: int) -> list[Rollout]:
+        prompts = [prompt for prompt in next(self._batches) for _ in range(self.config.samples_per_prompt)]
+        return self.sampler.sample(prompts, seed)
