@@ -18,14 +18,14 @@ ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels"
 TOTAL_SECONDS = 570
 # The last stage that runs has whatever the others leave.
-STAGE_SECONDS = {"build": 120, "doctor": 30, "tests": 210, "race": TOTAL_SECONDS}
+STAGE_SECONDS = {"build": 120, "doctor": 30, "tests": 210, "credit": 40, "race": TOTAL_SECONDS}
 # All but the two variants, whose compilation would not fit in the time.
 CONTENDERS = ["floor", "opdkern", "eager", "compiled", "liger", "liger-scaled-ce", "liger-triton", "trl"]
 
 
 def stage_arguments(output: Path, rehearse: bool, race_options: list[str]) -> dict[str, list[str]]:
     """What to pass to Python for each stage."""
-    tests = ["-m", "pytest", "tests/ops", "-q", "-ra", "--tb=short", "--durations=10"]
+    tests = ["-m", "pytest", "tests/ops", "tests/train/test_train_runs.py", "-q", "-ra", "--tb=short", "--durations=10"]
     # What does not touch the GPU is left to `make test`.
     tests += ["-k", "not (native or portable or without_spills or fsdp2)"]
     racing = ["-m", "benchmarks.race", "--json", str(output / "race.json")]
@@ -42,6 +42,7 @@ def stage_arguments(output: Path, rehearse: bool, race_options: list[str]) -> di
         "build": ["setup.py", "build_ext", "--inplace"],
         "doctor": ["-m", "opdkern", "doctor"],
         "tests": tests,
+        "credit": ["-m", "benchmarks.span_credit", *(["--device", "cpu", "--tasks", "1"] if rehearse else [])],
         "race": racing + race_options,
     }
 

@@ -116,7 +116,7 @@ def _fill(row: Row, setup: Setup) -> None:
     call()
     if meter:
         meter.restart()
-    first, outcome = _timed(call, setup.device)
+    first, outcome = timed(call, setup.device)
     if outcome.values and meter:
         row.extra_bytes = max(0, meter.peak() - sum(each.nbytes for each in outcome.gradients))
     if outcome.values and setup.with_reference:
@@ -136,7 +136,7 @@ def _load_batch(setup: Setup) -> Batch:
     return Batch(*(tensor.to(setup.device, copy=True) for tensor in tensors))
 
 
-def _timed(call: Callable[[], Outcome], device: torch.device) -> tuple[float, Outcome]:
+def timed(call: Callable[[], T], device: torch.device) -> tuple[float, T]:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -151,7 +151,7 @@ def _first_time_on_kept_heap(call: Callable[[], Outcome], setup: Setup, meter: m
     memory.keep_freed_memory()
     for _ in range(MAX_SETTLING_CALLS):
         before = meter.peak()
-        seconds = _timed(call, setup.device)[0]
+        seconds = timed(call, setup.device)[0]
         if meter.peak() <= 1.02 * before:
             break
     return seconds
@@ -159,5 +159,5 @@ def _first_time_on_kept_heap(call: Callable[[], Outcome], setup: Setup, meter: m
 
 def _time_calls(call: Callable[[], Outcome], setup: Setup, samples: list[float]) -> list[float]:
     while sum(samples) < setup.seconds and len(samples) < MAX_CALLS:
-        samples.append(_timed(call, setup.device)[0])
+        samples.append(timed(call, setup.device)[0])
     return samples

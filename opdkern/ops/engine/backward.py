@@ -7,7 +7,7 @@ from opdkern.ops.engine.forward import add_column_sums, head_sum, keeps_logit_gr
 from opdkern.ops.engine.problem import Needs, Operands, Spec
 from opdkern.ops.engine.rows import LiveRows, chunks, spans
 from opdkern.ops.engine.scorers import Terms, Tiles
-from opdkern.ops.engine.sources import as_tile, padded
+from opdkern.ops.engine.sources import as_tile
 from opdkern.ops.engine.workspace import Workspace
 
 Gradients = tuple[Tensor, Tensor, Tensor]
@@ -103,9 +103,7 @@ def _walk_vocabulary(call: Call, live: LiveRows, terms: Terms, gradients: Gradie
     hidden_gradient, weight_gradient, bias_gradient = gradients
     projections = call.projections if call.scorer.gradient_reads_teacher else [student]
     height, width = Workspace(backend, call.spec, projections).tile_shape(live.size)
-    for projection in projections:
-        projection.reserve(height, width)
-    gradient_buffer = call.empty(height * padded(width), dtype=student.operand_dtype)
+    gradient_buffer = call.reserve_tiles(projections, height, width, gradient=True)
     hidden_sum = call.empty(live.size if needs.hidden else 0, student.width)
     weight_buffer = call.empty(width if needs.weight else 0, student.width)
 

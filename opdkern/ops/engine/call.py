@@ -7,7 +7,7 @@ from opdkern import kernels
 from opdkern.ops.engine.problem import Needs, Operands, Spec
 from opdkern.ops.engine.rows import Index
 from opdkern.ops.engine.scorers import Tiles, scorer_for
-from opdkern.ops.engine.sources import Projection, given_logits
+from opdkern.ops.engine.sources import Projection, given_logits, padded
 
 
 class Call:
@@ -25,6 +25,19 @@ class Call:
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.backend.empty(shape, dtype or self.spec.sum_dtype, self.device)
+
+    def reserve_tiles(self, projections: list[Projection], rows: int, columns: int, *, gradient: bool) -> Tensor:
+        """Gives each projection room for its logits, and returns room for their gradient.
+
+        One allocation, because malloc gives a large block back to the system at once, but keeps several smaller ones.
+        """
+        size, narrow = rows * padded(columns), projections[0].operand_dtype
+        gradient_size = size * narrow.itemsize // self.spec.sum_dtype.itemsize if gradient else 0
+        sizes = [size] * len(projections) + [gradient_size]
+        *buffers, gradient_buffer = self.empty(sum(sizes)).split(sizes)
+        for projection, buffer in zip(projections, buffers, strict=True):
+            projection.buffer = buffer
+        return gradient_buffer.view(narrow)
 
     def given_tiles(self, index: Index) -> Tiles:
         assert self.operands.teacher_hidden is not None

@@ -91,9 +91,7 @@ def _score_projected(
     panels = workspace.plan_panels()
     parts = list(chunks(live.size, workspace.chunk_rows(gradient=needs_tile)))
     most_rows = max(part.stop - part.start for part in parts)
-    for projection in call.projections:
-        projection.reserve(most_rows, vocab)
-    gradient_buffer = call.empty(most_rows * padded(vocab) if needs_tile else 0, dtype=student.operand_dtype)
+    gradient_buffer = call.reserve_tiles(call.projections, most_rows, vocab, gradient=needs_tile)
 
     for part in parts:
         index = live.positions(part)

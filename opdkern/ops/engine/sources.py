@@ -31,7 +31,7 @@ class Projection:
         self._dtype, self._scale, self._cap = dtype, scale, cap
         # Autocast rounds a bias together with its weight.
         self._bias = bias.to(dtype) if bias is not None and bias.dtype == weight.dtype else bias
-        self._buffer = hidden.new_empty(0)
+        self.buffer = hidden.new_empty(0)  # for its tile of logits; see `Call.reserve_tiles`
         self.operand_dtype = backend.operand_dtype(dtype)
         self.width = weight.shape[1]
 
@@ -44,9 +44,6 @@ class Projection:
         """Copies the weight once, instead of once for every chunk. Only for a narrow operand type."""
         converted = self._backend.empty(self._weight.shape, self._dtype, self._weight.device)
         self._weight = converted.copy_(self._weight)
-
-    def reserve(self, rows: int, columns: int) -> None:
-        self._buffer = self._backend.empty((rows * padded(columns),), self._backend.sum_dtype, self._hidden.device)
 
     def _operand(self, matrix: Tensor) -> Tensor:
         matrix = matrix.to(self._dtype).to(self.operand_dtype)
@@ -65,14 +62,14 @@ class Projection:
 
     def whole_rows(self, hidden: Tensor, panels: list[slice]) -> Logits:
         """Logits over the whole vocabulary, valid until the next projection."""
-        raw = as_tile(self._buffer, len(hidden), panels[-1].stop)
+        raw = as_tile(self.buffer, len(hidden), panels[-1].stop)
         for columns in panels:
             self._backend.matmul(hidden, self.weight_rows(columns).T, raw[:, columns], add=False)
         return self._finish(raw, slice(0, panels[-1].stop))
 
     def tile(self, hidden: Tensor, weight: Tensor, columns: slice) -> Logits:
         """Logits at `columns`, whose rows of the head are `weight`. Valid until the next projection."""
-        raw = as_tile(self._buffer, len(hidden), len(weight))
+        raw = as_tile(self.buffer, len(hidden), len(weight))
         self._backend.matmul(hidden, weight.T, raw, add=False)
         return self._finish(raw, columns)
 
