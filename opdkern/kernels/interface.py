@@ -75,6 +75,7 @@ class Backend(ABC):
 
     name: str
     sum_dtype = torch.float32
+    scratch_tiles = 0  # the row functions' temporaries, in tiles of logits
     tile_dtypes: tuple[torch.dtype, ...]  # what the row kernels read and write
 
     @abstractmethod

@@ -55,6 +55,7 @@ def _operand(matrix: Tensor) -> tuple[int, int, int]:
 
 class Native(Portable):
     name = "native"
+    scratch_tiles = 0
     tile_dtypes = (torch.float32, torch.bfloat16)
 
     def __init__(self, instruction_set: str) -> None:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from opdkern.kernels.interface import LOGIT_FLOOR, SEGMENT, Backend, Logits, Rectification, SoftmaxGradient, Stat
 
-# Row functions work on about this many logits at a time, which bounds their temporaries.
+# Row functions work on part of a tile at a time, which bounds their dozen temporaries. On a CPU that is what stays in
+# cache. Elsewhere each operation is a launch, so it is a fixed share of the tile.
 _BLOCK_LOGITS = 1 << 17
+_DEVICE_BLOCKS = 12
 
 
 def logit_values(logits: Logits, dtype: torch.dtype) -> Tensor:
@@ -65,7 +67,7 @@ class Pair(NamedTuple):
 
 def _blocks(logits: Logits) -> Iterator[slice]:
     rows, columns = logits.raw.shape
-    step = max(1, _BLOCK_LOGITS // columns)
+    step = max(1, _BLOCK_LOGITS // columns, 0 if logits.raw.is_cpu else rows // _DEVICE_BLOCKS)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -147,6 +149,7 @@ def _divergence_gradient(values: Tensor, teacher_values: Tensor, stats: Tensor, 
 
 class Portable(Backend):
     name = "portable"
+    scratch_tiles = 1
     tile_dtypes: tuple[torch.dtype, ...] = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
     def __init__(self, sum_dtype: torch.dtype = torch.float32) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ def choice(name: str, value: Any, allowed: Sequence[str | None]) -> None:
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
     """A finite number from `low`, or from just `above` it, to `high`."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number; got {value!r}")
+    value = float(value)
     if not (-math.inf < value < math.inf and (low < value if above else low <= value) and value <= high):
         limits = [f"{'above' if above else 'at least'} {low}"] if low > -math.inf else []
         limits += [f"at most {high}"] if high < math.inf else []
         raise ValueError(f"{name} must be {' and '.join(['finite', *limits])}; got {value!r}")
-    return float(value)
+    return value
 
 
 def count(name: str, value: Any, *, optional: bool = True) -> None:

@@ -8,12 +8,12 @@ from torch import Tensor
 from opdkern.kernels.interface import MAX_VOCAB
 from opdkern.ops import checks
 
-# The settings through which transformers' models multiply or cap their logits.
+# The settings through which transformers' models scale or cap their logits.
 _MULTIPLIERS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
-_SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-# `logits_scaling` divides in most families. These multiply by it.
+_DIVISORS = ("logits_scaling", "logits_mup_width_multiplier")
+_SOFTCAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap", "softcap")
+# Families that multiply by `logits_scaling`, and one that has a setting but does not apply it to its logits.
 _MULTIPLYING_FAMILIES = ("hyperclovax",)
-# Settings that a family has but does not apply to its logits.
 _NOT_APPLIED = {"mpt": "logit_scale"}
 
 
@@ -56,9 +56,14 @@ class _ModelHead(Head):
             raise TypeError(f"Head.of needs a transformers model; got {type(model).__name__}. Use Head(weight, bias)")
         self._model = model
         layer = self._layer()
-        if hasattr(model, "final_logits_bias") or not any(child is layer for child in _output_children(model)):
-            raise ValueError(f"{type(model).__name__} has more than one linear layer between its states and logits")
-        super().__init__(layer.weight, layer.bias, *_scale_and_softcap(model.config.get_text_config()), vocab_size)
+        if getattr(model.config, "is_encoder_decoder", False) or _has_layers_before(layer, model):
+            raise ValueError(
+                f"{type(model).__name__} is not a decoder with one linear layer between its states and its logits. "
+                "Build a Head from its last layer, and pass that layer's inputs as the hidden states"
+            )
+        config = model.config.get_text_config()
+        vocab_size = getattr(config, "unpadded_vocab_size", None) if vocab_size is None else vocab_size
+        super().__init__(layer.weight, layer.bias, *_scale_and_softcap(config), vocab_size)
         # Held tensors would go stale, and keep a replaced head alive.
         del self._weight, self._bias
 
@@ -66,7 +71,10 @@ class _ModelHead(Head):
         layer = self._model.get_output_embeddings()
         if layer is None:
             raise ValueError(f"{type(self._model).__name__} has no output layer; load it with AutoModelForCausalLM")
-        if type(layer).forward is not torch.nn.Linear.forward or layer._forward_hooks or layer._forward_pre_hooks:
+        # accelerate replaces forward only to move tensors between devices.
+        patched = "forward" in layer.__dict__ and not hasattr(layer, "_hf_hook")
+        hooked = layer._forward_hooks or layer._forward_pre_hooks
+        if type(layer).forward is not torch.nn.Linear.forward or patched or hooked:
             raise ValueError(
                 f"the model's head is a {type(layer).__module__}.{type(layer).__name__} with an adapter, a hook or a "
                 "forward of its own, which the fused losses would skip. Merge or remove it, or leave the head out of "
@@ -83,10 +91,11 @@ class _ModelHead(Head):
         return self._layer().bias
 
 
-def _output_children(model: Any) -> list[torch.nn.Module]:
-    """Where a bare output layer lives: directly on a model. One inside a prediction block follows other layers."""
-    models = (module for module in model.modules() if hasattr(module, "get_output_embeddings"))
-    return [child for module in models for child in module.children()]
+def _has_layers_before(layer: torch.nn.Linear, model: torch.nn.Module) -> bool:
+    """Whether something beside the output layer, other than a backbone, makes vectors of its input's size."""
+    parent = next(module for module in model.modules() if any(child is layer for child in module.children()))
+    others = [child for child in parent.children() if child is not layer and not hasattr(child, "get_input_embeddings")]
+    return any(getattr(part, "out_features", None) == layer.in_features for other in others for part in other.modules())
 
 
 def _scale_and_softcap(config: Any) -> tuple[float, float | None]:
@@ -96,7 +105,8 @@ def _scale_and_softcap(config: Any) -> tuple[float, float | None]:
     scale = 1.0
     for name in _MULTIPLIERS:
         scale *= setting(name) or 1.0
-    scale *= (setting("logits_scaling") or 1.0) ** (1 if config.model_type in _MULTIPLYING_FAMILIES else -1)
+    for name in _DIVISORS:
+        scale *= (setting(name) or 1.0) ** (1 if config.model_type in _MULTIPLYING_FAMILIES else -1)
     return scale, next((setting(name) for name in _SOFTCAPS if setting(name)), None)
 
 

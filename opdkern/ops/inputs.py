@@ -41,7 +41,8 @@ def projected_model(
 
 
 def problem(student: Model, mask: Tensor | None, max_workspace: int | None) -> tuple[Operands, Spec]:
-    checks.count("max_workspace", max_workspace)
+    if max_workspace is not None:
+        max_workspace = int(checks.number("max_workspace", max_workspace, 1))
     if mask is not None:
         checks.per_token("mask", mask, student.states.shape[:-1], student.states.device)
     operands = Operands(student.states, student.weight, student.bias, mask=mask)

@@ -60,8 +60,7 @@ class Reducer:
 
 def _checked(normalizer: float | Tensor, device: torch.device) -> float | Tensor:
     if not isinstance(normalizer, Tensor):
-        checks.number("normalizer", normalizer, 0)
-        return normalizer
+        return checks.number("normalizer", normalizer, 0)
     checks.tensor("normalizer", normalizer, None if normalizer.is_cpu else device)
     if normalizer.numel() != 1:
         raise ValueError(f"normalizer must be one number; got shape {tuple(normalizer.shape)}")

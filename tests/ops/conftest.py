@@ -31,7 +31,9 @@ def chunk_rows(monkeypatch):
     """Sets the rows in a chunk, so that small inputs take many."""
 
     def choose(device, rows):
-        monkeypatch.setattr(type(opdkern.kernels.select(device, torch.float32)), "chunk_rows", lambda self: (rows, rows))
+        monkeypatch.setattr(
+            type(opdkern.kernels.select(device, torch.float32)), "chunk_rows", lambda self: (rows, rows)
+        )
 
     return choose
 

@@ -112,3 +112,11 @@ def test_a_mistyped_back_end(monkeypatch, variable):
     monkeypatch.setenv(variable, "fast")
     with pytest.raises(ValueError, match=f"{variable} must be one of .*'fast'"):
         opdkern.divergence(HIDDEN, HIDDEN)
+
+
+def test_numbers_as_users_write_them():
+    inputs = SOUND["linear_divergence"] | {"hidden": torch.randn(2, 3, 8), "head": torch.randn(20, 8)}
+    count = TOKENS.numpy().sum()
+    assert opdkern.linear_divergence(**inputs, normalizer=count, max_workspace=1e9) == opdkern.linear_divergence(
+        **inputs
+    )

@@ -9,7 +9,7 @@ from opdkern.ops.engine.forward import Scored
 from opdkern.ops.engine.problem import Needs, Operands, Spec
 
 CALLS = {
-    "reverse_kl": lambda pair, mask: fused("reverse_kl", pair, mask=mask, temperature=0.8),
+    "reverse_kl": lambda pair, mask: fused("reverse_kl", pair, mask=mask, temperature=0.8, normalizer=mask.numel()),
     "jsd_per_token": lambda pair, mask: fused("jsd", pair, mask=mask, reduction="none", beta=0.3),
     "top_k": lambda pair, mask: fused("top_k", pair, mask=mask, reduction="sequence_mean", return_stats=True)[0],
     "objective": lambda pair, mask: fused("tokens", pair, mask=mask, max_workspace=1 << 20),

@@ -106,18 +106,26 @@ def test_an_adapter_on_the_head_is_refused_even_if_added_later(lora):
         opdkern.linear_logprobs(torch.randn(2, 16), head, torch.tensor([1, 2]))
 
 
-def test_adapters_elsewhere_are_welcome():
+def test_adapters_and_heads_elsewhere_are_welcome():
     peft = pytest.importorskip("peft")
     model = tiny("llama")
+    model.value_head = torch.nn.Linear(16, 1)
     assert Head.of(peft.get_peft_model(model, peft.LoraConfig())).weight is model.lm_head.weight
 
 
 def test_heads_that_are_not_one_linear_layer_are_refused():
-    hooked = tiny("llama")
+    hooked, patched = tiny("llama"), tiny("llama")
+    patched.lm_head.forward = lambda hidden: 2 * hidden @ patched.lm_head.weight.T
     hooked.lm_head.register_forward_hook(lambda module, args, output: 2 * output)
     for model, message in [
         (hooked, "hook"),
-        (tiny("bert", is_decoder=True), "more than one linear layer"),
+        (patched, "forward of its own"),
+        (tiny("bert", is_decoder=True), "one linear layer"),
+        (tiny("electra", is_decoder=True), "one linear layer"),
+        (
+            transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50, d_ff=8, num_layers=1)),
+            "not a decoder",
+        ),
         (tiny("llama").model, "no output layer"),
         (torch.nn.Linear(2, 2), "transformers model"),
     ]:

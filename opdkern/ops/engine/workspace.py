@@ -31,7 +31,7 @@ class Workspace:
         self._copy_bytes = 2 * backend.sum_dtype.itemsize
 
     def _logit_bytes(self, gradient: bool) -> int:
-        tiles = len(self._projections) * self._backend.sum_dtype.itemsize
+        tiles = (len(self._projections) + self._backend.scratch_tiles) * self._backend.sum_dtype.itemsize
         return tiles + (self._projections[0].operand_dtype.itemsize if gradient else 0)
 
     def _row_bytes(self, projections: list[Projection]) -> int:
