@@ -25,7 +25,7 @@ class ExactOPD:
 
     def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
         with torch.no_grad():
-            target = self.teacher.hidden(batch)
+            target = self.teacher.hidden(batch.for_teacher())
         return opdkern.linear_divergence(
             hidden, head, target, self.teacher.head, weights=weights, reduction="sum", return_stats=True, **self.options
         )

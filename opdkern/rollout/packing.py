@@ -34,17 +34,23 @@ class Batch:
     def lengths(self) -> list[int]:
         return [len(rollout.response) for rollout in self.rollouts]
 
+    def for_teacher(self) -> "Batch":
+        """The same `tokens` in the same order, each response after its teacher's prompt."""
+        if all(rollout.teacher_prompt is None for rollout in self.rollouts):
+            return self
+        return Batch.of([rollout.for_teacher() for rollout in self.rollouts], self.tokens.device)
+
     def note(self, name: str) -> Tensor:
         """The rollouts' notes of that name, lined up with `tokens`."""
         return torch.cat([rollout.notes[name] for rollout in self.rollouts]).to(self.tokens.device)
 
 
 def pack(rollouts: Sequence[Rollout], budget: int, device: torch.device) -> Iterator[Batch]:
-    """Micro-batches of at most `budget` input tokens, in order. A longer rollout gets one to itself."""
+    """Micro-batches of at most `budget` input tokens for either model, in order. A longer rollout gets its own."""
     group: list[Rollout] = []
     used = 0
     for rollout in rollouts:
-        size = len(_inputs(rollout))
+        size = max(len(_inputs(rollout)), len(_inputs(rollout.for_teacher())))
         if group and used + size > budget:
             yield Batch.of(group, device)
             group, used = [], 0

@@ -22,7 +22,7 @@ class LocalTeacher:
         scores: list[Tensor] = []
         for batch in pack(rollouts, self.micro_batch_tokens, self.model.device):
             with self.model.autocast():
-                hidden = self.model.hidden(batch)
+                hidden = self.model.hidden(batch.for_teacher())
                 logprobs = opdkern.linear_logprobs(hidden, self.model.head, batch.tokens, temperature=temperature)
             scores += logprobs.split(batch.lengths)
         return scores

@@ -17,9 +17,16 @@ class Rollout:
     response: tuple[int, ...]  # includes the stop token, if there was one
     stopped: bool = True  # false when the length limit cut it off
     notes: Mapping[str, Tensor] = field(default_factory=dict)  # each holds one value per response token
+    teacher_prompt: tuple[int, ...] | None = None  # what the teacher reads in place of the prompt's ids
 
     def with_notes(self, **notes: Tensor) -> "Rollout":
         return replace(self, notes={**self.notes, **notes})
+
+    def for_teacher(self) -> "Rollout":
+        """The same response ids, after the teacher's prompt."""
+        if self.teacher_prompt is None:
+            return self
+        return replace(self, prompt=replace(self.prompt, ids=self.teacher_prompt), teacher_prompt=None)
 
     def text(self, tokenizer: Any) -> str:
         """The response without its stop token, for people and other models. Training never encodes it again."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -39,10 +40,10 @@ class Pair:
 
 def load_vocabulary(config: Config) -> Vocabulary:
     roles = ("student", "teacher") if config.teacher else ("student",)
-    shapes = [_load(transformers.AutoConfig, config, role).get_text_config() for role in roles]
-    student = teacher = _load(transformers.AutoTokenizer, config, "student")
+    shapes = [load_part(transformers.AutoConfig, config, role).get_text_config() for role in roles]
+    student = teacher = load_part(transformers.AutoTokenizer, config, "student")
     if config.teacher:
-        teacher = _load(transformers.AutoTokenizer, config, "teacher")
+        teacher = load_part(transformers.AutoTokenizer, config, "teacher")
         _check_same_tokens(student, teacher)
 
     template = config.prompts.template
@@ -64,12 +65,12 @@ def load_vocabulary(config: Config) -> Vocabulary:
 
 def load_pair(config: Config, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype) -> Pair:
     # The student's weights stay fp32: at a rate such as 1e-6, an update is lost in bf16's rounding.
-    student = LanguageModel(_load_weights(config, "student", torch.float32).to(device), vocabulary.size, dtype)
+    student = LanguageModel(load_weights(config, "student", torch.float32).to(device), vocabulary.size, dtype)
     tokenizer, ours = vocabulary.encoder.tokenizer, _stop_ids(student, "student", vocabulary)
     if not config.teacher:
         return Pair(student, None, tokenizer, ours)
 
-    teacher = LanguageModel(_load_weights(config, "teacher", dtype).to(device), vocabulary.size, dtype)
+    teacher = LanguageModel(load_weights(config, "teacher", dtype).to(device), vocabulary.size, dtype)
     teacher.module.requires_grad_(False)
     theirs = _stop_ids(teacher, "teacher", vocabulary)
     if ours and theirs and ours[0] != theirs[0]:
@@ -81,20 +82,21 @@ def load_pair(config: Config, vocabulary: Vocabulary, device: torch.device, dtyp
     return Pair(student, teacher, tokenizer, list(dict.fromkeys(ours + theirs)))
 
 
-def _load(loader: Any, config: Config, role: str, **options: Any) -> Any:
-    name = getattr(config, role)
+def load_part(loader: Any, config: Config, role: str, **options: Any) -> Any:
+    """`from_pretrained` on the model that the setting `role` names."""
+    name = attrgetter(role)(config)
     try:
         return loader.from_pretrained(os.path.expanduser(name), trust_remote_code=False, **options)
     except Exception as error:  # the Hub client, tokenizers and safetensors each raise their own
         raise ValueError(f"{role} {name!r} cannot be loaded: {error}") from error
 
 
-def _load_weights(config: Config, role: str, dtype: torch.dtype) -> Any:
-    module, report = _load(
+def load_weights(config: Config, role: str, dtype: torch.dtype) -> Any:
+    module, report = load_part(
         transformers.AutoModelForCausalLM, config, role, dtype=dtype, use_safetensors=True, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{role} {getattr(config, role)!r} lacks {len(missing)} weights, such as {missing[0]}")
+        raise ValueError(f"{role} {attrgetter(role)(config)!r} lacks {len(missing)} weights, such as {missing[0]}")
     return module
 
 
@@ -110,12 +112,16 @@ def _check_same_tokens(student: Any, teacher: Any) -> None:
             )
 
 
+def declared_stop_ids(model: LanguageModel, eos_id: int | None) -> list[int]:
+    declared = model.module.generation_config.eos_token_id
+    listed = [*(declared if isinstance(declared, list) else [declared]), eos_id]
+    return sorted({index for index in listed if index is not None and index < model.vocab_size})
+
+
 @torch.no_grad()
 def _stop_ids(model: LanguageModel, role: str, vocabulary: Vocabulary) -> list[int]:
     """The model's declared stop tokens, likeliest first. Configs list several, and do not say which ends a reply."""
-    declared = model.module.generation_config.eos_token_id
-    listed = [*(declared if isinstance(declared, list) else [declared]), vocabulary.eos_ids[role]]
-    ids = sorted({index for index in listed if index is not None and index < vocabulary.size})
+    ids = declared_stop_ids(model, vocabulary.eos_ids[role])
     if len(ids) < 2:
         return ids
     question = vocabulary.encoder([{"role": "user", "content": "Say hello."}])

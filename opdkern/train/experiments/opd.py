@@ -1,7 +1,7 @@
 """On-policy distillation from a frozen teacher."""
 
-from opdkern.methods import ExactOPD, SampledOPD
-from opdkern.rollout import LocalTeacher
+from opdkern.methods import ExactOPD, Method, SampledOPD
+from opdkern.rollout import LanguageModel, LocalTeacher
 from opdkern.train.config import Config
 from opdkern.train.data import read_data
 from opdkern.train.evaluation import Evaluation, evaluate
@@ -9,20 +9,25 @@ from opdkern.train.experiments.base import PromptExperiment
 from opdkern.train.pair import load_vocabulary
 
 
+def distillation(config: Config, teacher: LanguageModel) -> Method:
+    """The method that `loss.*` describes."""
+    loss = config.loss
+    if loss.kind == "sampled":
+        scorer = LocalTeacher(teacher, config.micro_batch_tokens)
+        return SampledOPD(scorer, sampling_temperature=config.sampling.temperature, **loss.op_options())
+    return ExactOPD(teacher, kind=loss.kind, **loss.op_options())
+
+
 class OPDExperiment(PromptExperiment):
     def __init__(self, config: Config) -> None:
         rows, eval_rows = read_data(config)
         super().__init__(config, load_vocabulary(config), rows, eval_rows)
         assert self.pair.teacher is not None
-        self.teacher, loss = self.pair.teacher, config.loss
-        if loss.kind == "sampled":
-            scorer = LocalTeacher(self.teacher, config.micro_batch_tokens)
-            self.method = SampledOPD(scorer, sampling_temperature=config.sampling.temperature, **loss.op_options())
-        else:
-            self.method = ExactOPD(self.teacher, kind=loss.kind, **loss.op_options())
+        self.teacher = self.pair.teacher
+        self.method = distillation(config, self.teacher)
         self.description = (
             f"{config.student} learns from {config.teacher}\n"
-            f"{len(self.prompts)} prompts and {len(self.held_out)} held out; {loss.kind} loss"
+            f"{len(self.prompts)} prompts and {len(self.held_out)} held out; {config.loss.kind} loss"
         )
 
     def evaluate(self, seed: int) -> Evaluation | None:
