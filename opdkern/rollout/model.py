@@ -10,6 +10,7 @@ from torch import Tensor
 
 import opdkern
 from opdkern.rollout.packing import Batch
+from opdkern.rollout.prefixes import shared_hidden, shared_tokens
 from opdkern.rollout.types import Rollout
 from opdkern.tasks.prompts import Prompt
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 class LanguageModel:
     """Computes in `dtype` over the first `vocab_size` tokens. Refuses a model that it would score wrongly."""
+
+    shares_prefixes = False  # whether `hidden` reads a micro-batch's common text once, where that halves the work
 
     def __init__(self, module: PreTrainedModel, vocab_size: int, dtype: torch.dtype) -> None:
         # Dropout stays off: with it, the policy being scored is not the one that was sampled.
@@ -53,6 +56,8 @@ class LanguageModel:
 
     def hidden(self, batch: Batch) -> Tensor:
         """The states that predict `batch.tokens`: [tokens, width]."""
+        if self.shares_prefixes and 2 * shared_tokens(batch.rollouts) <= batch.input_ids.numel():
+            return shared_hidden(self.module, batch.rollouts)
         output = self.module.base_model(input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False)
         return output.last_hidden_state[0, batch.scored]
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from opdkern.rollout.model import LanguageModel
+from opdkern.rollout.prefixes import Ids, PromptCache
 from opdkern.rollout.types import Rollout
 from opdkern.tasks.prompts import Prompt
 
@@ -30,8 +29,8 @@ class TransformersSampler:
     def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
         module = self.model.snapshot()
         generator = torch.Generator(self.model.device).manual_seed(seed)
-        # Prompts of like length decode together, to waste little on padding.
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
+        # Prompts of like length decode together, to waste little on padding, and equal ones are neighbours.
+        order = sorted(range(len(prompts)), key=lambda index: (len(prompts[index].ids), prompts[index].ids))
         rollouts: dict[int, Rollout] = {}
         for start in range(0, len(order), self.batch_size):
             group = order[start : start + self.batch_size]
@@ -41,49 +40,48 @@ class TransformersSampler:
     def _decode(
         self, module: transformers.PreTrainedModel, prompts: Sequence[Prompt], generator: torch.Generator
     ) -> list[Rollout]:
-        device = self.model.device
-        padded = pad_sequence([torch.tensor(p.ids) for p in prompts], True, -1, padding_side="left").to(device)
-        inputs, mask = padded.clamp(min=0), padded >= 0
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)
-        cache = transformers.DynamicCache(config=module.config)
-        # Later releases of transformers rename this argument.
-        cache_name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
-        options = {cache_name: cache, "use_cache": True, "logits_to_keep": 1}
+        # Samples share a row of the cache for as long as they have the same prompt and response.
+        equal: dict[Ids, list[int]] = {}
+        for sample, prompt in enumerate(prompts):
+            equal.setdefault(prompt.ids, []).append(sample)
+        cache = PromptCache(module, list(equal))
+        inputs, rows = [ids[-1:] for ids in equal], list(equal.values())
 
         responses: list[list[int]] = [[] for _ in prompts]
-        logprobs = torch.zeros(len(prompts), self.max_tokens, device=device)
-        rows = list(range(len(prompts)))
-        for step in range(self.max_tokens):
-            logits = module(input_ids=inputs, attention_mask=mask, position_ids=positions, **options).logits
-            inputs, logprobs[rows, step] = draw(logits[:, -1, : self.model.vocab_size], self.temperature, generator)
-            for row, token in zip(rows, inputs[:, 0].tolist(), strict=True):
-                responses[row].append(token)
-
-            running = [index for index, row in enumerate(rows) if responses[row][-1] not in self.stop_ids]
-            if not running:
+        logprobs: list[list[float]] = [[] for _ in prompts]
+        for _ in range(self.max_tokens):
+            logits = cache.read(module, inputs).logits[:, -1, : self.model.vocab_size]
+            tokens, scores = (x.tolist() for x in draw(logits, self.temperature, generator, max(map(len, rows))))
+            branches: dict[tuple[int, int], list[int]] = {}
+            for row, samples in enumerate(rows):
+                for sample, token, score in zip(samples, tokens[row], scores[row], strict=False):
+                    responses[sample].append(token)
+                    logprobs[sample].append(score)
+                    if token not in self.stop_ids:
+                        branches.setdefault((row, token), []).append(sample)
+            if not branches:
                 break
-            if len(running) < len(rows):
-                keep = torch.tensor(running, device=device)
-                cache.batch_select_indices(keep)
-                inputs, mask, positions, rows = inputs[keep], mask[keep], positions[keep], [rows[i] for i in running]
-            mask = torch.nn.functional.pad(mask, (0, 1), value=True)
-            positions = positions[:, -1:] + 1
+            cache.select([row for row, _ in branches])
+            inputs, rows = [(token,) for _, token in branches], list(branches.values())
 
+        notes = [{"sampler_logprobs": torch.tensor(scores, device=self.model.device)} for scores in logprobs]
         return [
-            Rollout(prompt, tuple(ids), ids[-1] in self.stop_ids, {"sampler_logprobs": scores[: len(ids)]})
-            for prompt, ids, scores in zip(prompts, responses, logprobs, strict=True)
+            Rollout(prompt, tuple(ids), ids[-1] in self.stop_ids, note)
+            for prompt, ids, note in zip(prompts, responses, notes, strict=True)
         ]
 
 
-def draw(logits: Tensor, temperature: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """A token for each row, [rows, 1], and its log-probability, [rows].
+def draw(logits: Tensor, temperature: float, generator: torch.Generator, count: int = 1) -> tuple[Tensor, Tensor]:
+    """Independent tokens for each row and their log-probabilities, both [rows, count]. Temperature 0 is greedy.
 
-    Inverting the cumulative sum takes one random number a row, where `multinomial` takes one a vocabulary entry.
+    Inverting the cumulative sum takes one random number a token, where `multinomial` takes one a vocabulary entry.
     """
+    if temperature == 0:
+        return logits.argmax(-1, keepdim=True).expand(-1, count), logits.new_zeros(len(logits), count)
     probabilities = (logits.float() / temperature).softmax(-1)
     cumulative = probabilities.cumsum(-1)
     # In (0, 1], so that the search can land neither past the end nor on an impossible token.
-    uniform = 1 - torch.rand(len(logits), 1, generator=generator, device=logits.device)
+    uniform = 1 - torch.rand(len(logits), count, generator=generator, device=logits.device)
     # The clamp only acts on NaN logits, whose step is then skipped for its gradient.
     tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp(max=logits.shape[-1] - 1)
-    return tokens, probabilities.gather(-1, tokens)[:, 0].log()
+    return tokens, probabilities.gather(-1, tokens).log()

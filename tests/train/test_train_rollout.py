@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny_models import CPU, END, FAMILIES, VOCAB, make_model, make_module, make_rollouts, own_token_logprobs
@@ -56,7 +58,8 @@ def test_the_sampler_follows_the_model_through_padding_and_dropped_rows(family):
 def test_the_sampler_bounds_its_batch_and_drops_finished_rows():
     model, rows = make_model(), []
     model.module.model.embed_tokens.register_forward_hook(lambda _module, ids, _output: rows.append(len(ids[0])))
-    rollouts = make_sampler(model, batch_size=4).sample(PROMPTS, seed=0)
+    prompts = [replace(prompt, ids=(first,)) for first, prompt in enumerate(PROMPTS)]  # nothing to share or prefill
+    rollouts = make_sampler(model, batch_size=4).sample(prompts, seed=0)
     assert max(rows) == 4
     assert sum(rows) == sum(len(rollout.response) for rollout in rollouts)
 
