@@ -39,6 +39,7 @@ class SentenceEncoder:
 
     def load(self, device: torch.device, dtype: torch.dtype) -> None:
         module = self._pretrained(transformers.AutoModel, dtype=dtype, use_safetensors=True)
+        module.config.use_cache = False
         self.module = module.to(device).eval().requires_grad_(False)
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from opdkern.rollout.prefixes import Ids, shared_hidden
 from opdkern.rollout.types import Rollout
 
 # Without gradient, a token takes a small part of the memory that it does in training.
-_CACHED_PER_TRAINED_TOKEN = 8
+_CACHED_PER_TRAINED_TOKEN = 16
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,25 @@ class SharedPrefixScorer:
                 scores.update(zip(map(_key, group), parts, strict=True))
         return [scores[_key(rollout)] for rollout in rollouts]
 
-    def _groups(self, rollouts: Sequence[Rollout]) -> Iterator[Sequence[Rollout]]:
-        """Runs of rollouts whose padded cache fits the budget."""
-        start = prompt = response = 0
-        for index, rollout in enumerate(rollouts):
-            own = len(rollout.prompt.ids), len(rollout.response)
-            prompt, response = max(prompt, own[0]), max(response, own[1])
-            cached = (index + 1 - start) * (prompt + response)
-            if index > start and cached > _CACHED_PER_TRAINED_TOKEN * self.micro_batch_tokens:
-                yield rollouts[start:index]
-                start, (prompt, response) = index, own
-        if rollouts:
-            yield rollouts[start:]
+    def _groups(self, rollouts: Sequence[Rollout]) -> Iterator[list[Rollout]]:
+        """Runs of rollouts whose cache fits the budget. A prompt's responses part only if they alone exceed it."""
+        budget = _CACHED_PER_TRAINED_TOKEN * self.micro_batch_tokens
+        group: list[Rollout] = []
+        for _, run in groupby(rollouts, lambda rollout: rollout.prompt.ids):
+            alike = list(run)
+            rows = max(1, budget // _padded_width(alike))
+            for start in range(0, len(alike), rows):
+                part = alike[start : start + rows]
+                if group and (len(group) + len(part)) * _padded_width(group + part) > budget:
+                    yield group
+                    group = []
+                group += part
+        if group:
+            yield group
+
+
+def _padded_width(rollouts: Sequence[Rollout]) -> int:
+    return max(len(rollout.prompt.ids) for rollout in rollouts) + max(len(rollout.response) for rollout in rollouts)
 
 
 def _key(rollout: Rollout) -> tuple[Ids, Ids]:

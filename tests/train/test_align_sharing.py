@@ -25,7 +25,7 @@ def count_tokens(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("opening", "budget"), [((), 1000), ((5, 6, 7, 8, 9), 1000), ((5, 6), 8)])
+@pytest.mark.parametrize(("opening", "budget"), [((), 1000), ((5, 6, 7, 8, 9), 1000), ((5, 6), 4)])
 def test_shared_scores_equal_those_of_each_rollout_alone(family, opening, budget):
     model, rollouts = make_model(family), crossed(opening)[:30]
     for rollout, scores in zip(rollouts, SharedPrefixScorer(model, budget).logprobs(rollouts, 0.7), strict=True):
@@ -37,6 +37,13 @@ def test_the_opening_each_prompt_and_each_pair_are_read_once():
     read = count_tokens(model)
     SharedPrefixScorer(model, 1000).logprobs(crossed((5,) * 40), 1.0)
     assert read == [40, 5 * 8, 25 * 12]
+
+
+def test_a_small_budget_parts_prompts_and_not_their_responses():
+    model = make_model()
+    read = count_tokens(model)
+    SharedPrefixScorer(model, 30).logprobs(crossed((5,) * 40), 1.0)
+    assert sorted(read) == [40, 42, 43, 45, 48] + [5 * 12] * 5
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])

@@ -54,6 +54,7 @@ def check_settings(config: Config) -> None:
         (not uses_matching(config), rest_of("matching", "alpha_max"), "no turns are matched"),
         (config.distill.kind is None, ["distill."], "distill.kind is null"),
         (config.distill.kind != "sdar", ["distill.gate_beta"], "distill.kind is not sdar"),
+        (config.eval.prompts == 0, ["agent.eval_temperature"], "eval.prompts is 0"),
         (config.imitation.updates == 0, ["imitation."], "imitation.updates is 0"),
         (config.advantage.invalid_penalty == 0, ["advantage.invalid_residual"], "advantage.invalid_penalty is 0"),
         (not config.agent.turns_per_update, ["policy.clip", "policy.dual_clip"], "agent.turns_per_update is null"),
