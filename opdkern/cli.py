@@ -5,7 +5,7 @@ import io
 import json
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import MISSING
 from importlib import metadata
 from typing import Any
@@ -16,22 +16,23 @@ import opdkern
 from opdkern import kernels
 from opdkern.kernels import credit
 
-BAD_INPUT, INTERRUPTED = 2, 130
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="opdkern", description="On-policy distillation on fused losses.")
     parser.add_argument("--version", action="version", version=f"opdkern {opdkern.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    # `train` parses its own arguments: listing them needs the `train` extra, which `doctor` must do without.
+    # These two parse their own arguments: listing them needs the `train` extra, which `doctor` must do without.
     commands.add_parser("train", help="distil a teacher into a student", add_help=False)
+    commands.add_parser("rubrics", help="have a coach write rubrics for prompts that have none", add_help=False)
     commands.add_parser("doctor", help="print versions, and the back end that each device gets")
     known, rest = parser.parse_known_args(argv)
     if known.command == "doctor":
         parser.parse_args(argv)
         return doctor()
     try:
-        return train(rest)
+        return train(rest) if known.command == "train" else rubrics(rest)
     except KeyboardInterrupt:
         return INTERRUPTED
 
@@ -66,26 +67,10 @@ def doctor() -> int:
 def train(argv: Sequence[str]) -> int:
     try:
         from opdkern.train import Trainer, load_recipe
+        from opdkern.train.recipe import SETTINGS
     except ModuleNotFoundError as error:
-        return _fail(error)
-    # Only set-up errors are the user's to fix. One during training keeps its traceback.
-    try:
-        recipe, overrides = _parse_train_arguments(argv)
-        trainer = Trainer(load_recipe(recipe, **overrides))
-    except (ValueError, OSError) as error:
-        return _fail(error)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the console lacks
-    student = trainer.pair.student
-    where = f"{str(student.dtype).removeprefix('torch.')} on {student.device}; writing to {trainer.folder.path}"
-    print(f"{trainer.experiment.description}; {where}", flush=True)
-    print("\n" + trainer.run().summary())
-    return 0
-
-
-def _parse_train_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    from opdkern.train.recipe import SETTINGS, SHIPPED, check_name, parse_yaml
-    from opdkern.train.schema import alternatives, default_of, describe
+        return _fail("train", error)
+    from opdkern.methods.coach import CoachError
 
     parser = argparse.ArgumentParser(
         prog="opdkern train",
@@ -93,8 +78,61 @@ def _parse_train_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
         description="Run a recipe. A flag overrides the recipe, which overrides the defaults below.",
         allow_abbrev=False,
     )
+    # Only set-up errors and a failing coach are the user's to fix. Any other keeps its traceback.
+    try:
+        recipe, overrides = _parse_settings(parser, argv, SETTINGS)
+        trainer = Trainer(load_recipe(recipe, **overrides))
+    except (ValueError, OSError) as error:
+        return _fail("train", error)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the console lacks
+    student = trainer.pair.student
+    where = f"{str(student.dtype).removeprefix('torch.')} on {student.device}; writing to {trainer.folder.path}"
+    print(f"{trainer.experiment.description}; {where}", flush=True)
+    try:
+        print("\n" + trainer.run().summary())
+    except CoachError as error:
+        return _fail("train", error, FAILED)
+    return 0
+
+
+def rubrics(argv: Sequence[str]) -> int:
+    try:
+        from opdkern.train import load_recipe
+        from opdkern.train.experiments.coach_rubrics import FLAGS, write_rubrics
+    except ModuleNotFoundError as error:
+        return _fail("rubrics", error)
+    from opdkern.methods.coach import CoachError
+
+    parser = argparse.ArgumentParser(
+        prog="opdkern rubrics",
+        usage="%(prog)s RECIPE --data FILE --output FILE.jsonl [--SETTING VALUE ...]",
+        description="Copy a prompt file, adding rubrics from the recipe's coach. Run it again to resume.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--output", metavar="FILE", required=True, help="the .jsonl file to write or continue")
+    try:
+        recipe, overrides = _parse_settings(parser, argv, FLAGS)
+        output = overrides.pop("output")
+        tally = write_rubrics(load_recipe(recipe, **overrides), output)
+    except (ValueError, OSError) as error:
+        return _fail("rubrics", error)
+    except CoachError as error:
+        return _fail("rubrics", error, FAILED)
+    print(tally)
+    return FAILED if tally.failures else 0
+
+
+def _parse_settings(
+    parser: argparse.ArgumentParser, argv: Sequence[str], keys: Collection[str]
+) -> tuple[str, dict[str, Any]]:
+    """The recipe, and the flags that were given, with one on offer for each of `keys`."""
+    from opdkern.train.recipe import SETTINGS, SHIPPED, check_name, parse_yaml
+    from opdkern.train.schema import alternatives, default_of, describe
+
     parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(SHIPPED)}")
-    for key, spec in SETTINGS.items():
+    for key in keys:
+        spec = SETTINGS[key]
         default = "required" if default_of(spec) is MISSING else f"default {json.dumps(default_of(spec))}"
         text = f"{spec.metadata['help']} ({describe(spec.type)}; {default})"
         parser.add_argument(f"--{key}", metavar="VALUE", default=argparse.SUPPRESS, help=text)
@@ -116,6 +154,6 @@ def _parse_train_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     return recipe, overrides
 
 
-def _fail(error: Exception) -> int:
-    print(f"opdkern train: error: {error}", file=sys.stderr)
-    return BAD_INPUT
+def _fail(command: str, error: Exception, status: int = BAD_INPUT) -> int:
+    print(f"opdkern {command}: error: {error}", file=sys.stderr)
+    return status

@@ -2,13 +2,15 @@
 
 import json
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 Message = dict[str, Any]
+Item = TypeVar("Item")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -17,25 +19,25 @@ class Prompt:
     messages: list[Message]
     place: str = ""  # file and line, for error messages
     ids: tuple[int, ...] = ()  # filled in once a tokenizer is at hand
+    fields: Mapping[str, Any] = field(default_factory=dict)  # the whole row, for its rubrics or context
 
 
 def read_prompts(path: str | Path) -> list[Prompt]:
-    """Read a `.txt` or `.jsonl` file with one prompt a line. Blank lines are skipped."""
+    """Read a `.txt` or `.jsonl` file with one prompt a line, or a `.parquet` table. Blank lines are skipped."""
     suffix = Path(path).suffix.lower()
-    if suffix not in (".jsonl", ".txt"):
-        raise ValueError(f"{path}: a prompt file must end in .jsonl or .txt")
-    try:
-        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+    if suffix not in (".jsonl", ".txt", ".parquet"):
+        raise ValueError(f"{path}: a prompt file must end in .jsonl or .txt, or be a .parquet table")
+    if suffix == ".parquet":
+        rows = {f"{path}, row {number}": row for number, row in enumerate(_read_table(path), start=1)}
+    else:
+        lines = enumerate(read_text(path).split("\n"), start=1)
+        rows = {f"{path}, line {number}": line.strip() for number, line in lines if line.strip()}
 
     prompts = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        place = f"{path}, line {number}"
+    for place, row in rows.items():
         try:
-            prompts.append(Prompt(_messages(json.loads(line) if suffix == ".jsonl" else line.strip()), place))
+            row = json.loads(row) if suffix == ".jsonl" else row
+            prompts.append(Prompt(messages_of(row), place, fields=row if isinstance(row, dict) else {}))
         except json.JSONDecodeError as error:
             raise ValueError(f"{place}: not one JSON value a line ({error.msg}, column {error.colno})") from None
         except ValueError as error:
@@ -45,7 +47,33 @@ def read_prompts(path: str | Path) -> list[Prompt]:
     return prompts
 
 
-def _messages(row: Any) -> list[Message]:
+def read_text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+
+
+def _read_table(path: str | Path) -> list[Any]:
+    if find_spec("pyarrow") is None:
+        raise ValueError(f"{path}: reading Parquet needs pyarrow: pip install 'opdkern[coach]'")
+    import pyarrow.parquet
+
+    try:
+        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def check_messages(messages: list[Any]) -> None:
+    for message in messages:
+        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+            raise ValueError(f"a message needs text under 'role' and 'content', got {message!r}")
+        if message["role"] not in ROLES:  # a template would silently print it, or leave the message out
+            raise ValueError(f"role must be one of {', '.join(ROLES)}, got {message['role']!r}")
+
+
+def messages_of(row: Any) -> list[Message]:
     if isinstance(row, dict):
         if "prompt" not in row and "messages" not in row:
             raise ValueError(f"expected a 'prompt' or 'messages' key, found {list(row)}")
@@ -54,11 +82,7 @@ def _messages(row: Any) -> list[Message]:
         row = [{"role": "user", "content": row}]
     if not isinstance(row, list):
         raise ValueError(f"a prompt must be text or a list of messages, got {row!r}")
-    for message in row:
-        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            raise ValueError(f"a message needs text under 'role' and 'content', got {message!r}")
-        if message["role"] not in ROLES:  # a template would silently print it, or leave the message out
-            raise ValueError(f"role must be one of {', '.join(ROLES)}, got {message['role']!r}")
+    check_messages(row)
     # Supervised data sets end with a reference answer. Here the student writes its own.
     messages = row[:-1] if row and row[-1]["role"] == "assistant" else row
     if not messages or not messages[-1]["content"].strip():
@@ -71,10 +95,10 @@ def choose_held_out(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return random.Random(0).sample(prompts, min(count, max(1, len(prompts) // 5)))
 
 
-def shuffled_batches(prompts: Sequence[Prompt], size: int, seed: int) -> Iterator[list[Prompt]]:
+def shuffled_batches(prompts: Sequence[Item], size: int, seed: int) -> Iterator[list[Item]]:
     """Full batches without end. Every prompt is dealt once before any is dealt again."""
 
-    def epochs() -> Iterator[Prompt]:
+    def epochs() -> Iterator[Item]:
         generator = random.Random(seed)
         while True:
             yield from generator.sample(prompts, len(prompts))

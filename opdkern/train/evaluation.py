@@ -21,6 +21,9 @@ class Evaluation:
     samples: list[dict[str, Any]]  # each has the `prompt` as messages, the `response` and whether it `stopped`
     headline: dict[str, str]  # what to show the user, by label
 
+    def __or__(self, other: "Evaluation") -> "Evaluation":
+        return Evaluation(self.metrics | other.metrics, self.samples + other.samples, self.headline | other.headline)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -36,26 +39,32 @@ class Result:
                 lines += [_excerpt("Prompt", old["prompt"][-1]["content"], whole=True)]
                 lines += [_excerpt("  before", old["response"], old["stopped"])]
                 lines += [_excerpt("  after", new["response"], new["stopped"]), ""]
-            lines += [f"{name}: {value} -> {after.headline[name]}" for name, value in before.headline.items()]
+            lines += [f"{name}: {value} -> {after.headline.get(name)}" for name, value in before.headline.items()]
         if self.skipped_steps:
             lines.append(f"Steps skipped for a gradient that was not finite: {self.skipped_steps}")
         return "\n".join([*lines, f"Model: {self.folder / 'model'}"])
 
 
-@torch.no_grad()
 def evaluate(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
+    return held_out_kl(pair, teacher, rollouts, budget) | describe_responses(pair, rollouts)
+
+
+@torch.no_grad()
+def held_out_kl(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
     """Exact reverse KL per token at temperature 1, whatever the training loss, so that runs can be compared."""
     measured = accumulate(pair.student, ExactOPD(teacher), rollouts, budget)
-    metrics = {"kl": measured["loss"], "entropy": measured["entropy"], **length_metrics(rollouts)}
+    metrics = {"eval/kl": measured["loss"], "eval/entropy": measured["entropy"]}
+    return Evaluation(metrics, [], {"Held-out KL": f"{measured['loss']:.3f}"})
+
+
+def describe_responses(pair: Pair, rollouts: Sequence[Rollout]) -> Evaluation:
+    metrics = {f"eval/{name}": value for name, value in length_metrics(rollouts).items()}
     samples = [
         {"prompt": rollout.prompt.messages, "response": rollout.text(pair.tokenizer), "stopped": rollout.stopped}
         for rollout in rollouts
     ]
-    headline = {
-        "Held-out KL": f"{measured['loss']:.3f}",
-        "Answers that end by themselves": f"{sum(rollout.stopped for rollout in rollouts)} of {len(rollouts)}",
-    }
-    return Evaluation({f"eval/{name}": value for name, value in metrics.items()}, samples, headline)
+    stopped = f"{sum(rollout.stopped for rollout in rollouts)} of {len(rollouts)}"
+    return Evaluation(metrics, samples, {"Answers that end by themselves": stopped})
 
 
 def length_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:

@@ -1,0 +1,46 @@
+"""What a row may hold besides its prompt: rubrics for the coach, or a context for the teacher."""
+
+from typing import Any
+
+from opdkern.tasks.prompts import Message, Prompt, check_messages
+
+Context = str | list[Message]
+RUBRIC_KEYS = ("rubrics", "rubric_list_string")  # the second is the Coach paper's release
+
+
+def rubrics_of(prompt: Prompt) -> str:
+    """The row's rubrics as text, which is empty if it has none."""
+    value = next(filter(None, map(prompt.fields.get, RUBRIC_KEYS)), "")
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, list) and all(lines := [_rubric_line(item) for item in value]):
+        return "\n".join(f"- {line}" for line in lines)
+    raise ValueError(
+        f"{prompt.place}: rubrics must be text, or a list of texts or of objects with a 'description', "
+        f"got {str(value)[:200]}"
+    )
+
+
+def as_context(value: Any, place: str) -> Context:
+    """Text, a list of lessons as text, or messages. Empty if there is none."""
+    if value is None or isinstance(value, str):
+        return (value or "").strip()
+    if not isinstance(value, list):
+        raise ValueError(f"{place}: a context must be text, a list of texts or a list of messages, got {value!r}")
+    if all(isinstance(item, str) for item in value):
+        return "\n".join(f"- {lesson.strip()}" for lesson in value if lesson.strip())
+    try:
+        check_messages(value)
+    except ValueError as error:
+        raise ValueError(f"{place}: in the context, {error}") from None
+    return value
+
+
+def _rubric_line(item: Any) -> str:
+    if isinstance(item, str):
+        return item.strip()
+    if not isinstance(item, dict) or not isinstance(item.get("description"), str):
+        return ""
+    weight = "" if item.get("weight") is None else f"(weight {item['weight']})"
+    label = f"{item.get('title') or ''} {weight}".strip()
+    return f"{label}: {item['description']}" if label else item["description"]
