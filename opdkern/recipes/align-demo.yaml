@@ -11,20 +11,21 @@ imitation:
   updates: 10
   turns: 24
 
-steps: 10
-batch_size: 8
+steps: 8
+batch_size: 16
 samples_per_prompt: 8
 micro_batch_tokens: 16384 # the game's turns repeat, and what they share is read once
 
 sampling:
   max_tokens: 24
-  batch_size: 512
+  batch_size: 1024
 
 matching:
   encoder: sentence-transformers/all-MiniLM-L6-v2
 
 optimizer:
-  lr: 3e-5
+  lr: 1e-5 # at 3e-5 and no warm-up, exploration collapses in one update
+  warmup_steps: 2
 
 eval:
   every: 2
