@@ -7,7 +7,7 @@ import platform
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import MISSING
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
@@ -31,8 +31,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if known.command == "doctor":
         parser.parse_args(argv)
         return doctor()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write characters that the console lacks
+    try:
+        import_module("opdkern.train")
+    except ModuleNotFoundError as error:
+        return _fail(known.command, error)
+    from opdkern.methods.coach import CoachError
+
     try:
         return train(rest) if known.command == "train" else rubrics(rest)
+    except CoachError as error:
+        return _fail(known.command, error, FAILED)
     except KeyboardInterrupt:
         return INTERRUPTED
 
@@ -65,12 +75,8 @@ def doctor() -> int:
 
 
 def train(argv: Sequence[str]) -> int:
-    try:
-        from opdkern.train import Trainer, load_recipe
-        from opdkern.train.recipe import SETTINGS
-    except ModuleNotFoundError as error:
-        return _fail("train", error)
-    from opdkern.methods.coach import CoachError
+    from opdkern.train import Trainer, load_recipe
+    from opdkern.train.recipe import SETTINGS
 
     parser = argparse.ArgumentParser(
         prog="opdkern train",
@@ -84,25 +90,16 @@ def train(argv: Sequence[str]) -> int:
         trainer = Trainer(load_recipe(recipe, **overrides))
     except (ValueError, OSError) as error:
         return _fail("train", error)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a sample may hold characters that the console lacks
     student = trainer.pair.student
     where = f"{str(student.dtype).removeprefix('torch.')} on {student.device}; writing to {trainer.folder.path}"
     print(f"{trainer.experiment.description}; {where}", flush=True)
-    try:
-        print("\n" + trainer.run().summary())
-    except CoachError as error:
-        return _fail("train", error, FAILED)
+    print("\n" + trainer.run().summary())
     return 0
 
 
 def rubrics(argv: Sequence[str]) -> int:
-    try:
-        from opdkern.train import load_recipe
-        from opdkern.train.experiments.coach_rubrics import FLAGS, write_rubrics
-    except ModuleNotFoundError as error:
-        return _fail("rubrics", error)
-    from opdkern.methods.coach import CoachError
+    from opdkern.train import load_recipe
+    from opdkern.train.experiments.coach_rubrics import FLAGS, write_rubrics
 
     parser = argparse.ArgumentParser(
         prog="opdkern rubrics",
@@ -117,8 +114,6 @@ def rubrics(argv: Sequence[str]) -> int:
         tally = write_rubrics(load_recipe(recipe, **overrides), output)
     except (ValueError, OSError) as error:
         return _fail("rubrics", error)
-    except CoachError as error:
-        return _fail("rubrics", error, FAILED)
     print(tally)
     return FAILED if tally.failures else 0
 

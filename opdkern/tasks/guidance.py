@@ -13,12 +13,8 @@ def rubrics_of(prompt: Prompt) -> str:
     value = next(filter(None, map(prompt.fields.get, RUBRIC_KEYS)), "")
     if isinstance(value, str):
         return value.strip()
-    if isinstance(value, list) and all(lines := [_rubric_line(item) for item in value]):
-        return "\n".join(f"- {line}" for line in lines)
-    raise ValueError(
-        f"{prompt.place}: rubrics must be text, or a list of texts or of objects with a 'description', "
-        f"got {str(value)[:200]}"
-    )
+    items = value if isinstance(value, list) else [value]
+    return "\n".join(f"- {_rubric_line(item, prompt.place)}" for item in items)
 
 
 def as_context(value: Any, place: str) -> Context:
@@ -36,11 +32,11 @@ def as_context(value: Any, place: str) -> Context:
     return value
 
 
-def _rubric_line(item: Any) -> str:
-    if isinstance(item, str):
+def _rubric_line(item: Any, place: str) -> str:
+    if isinstance(item, str) and item.strip():
         return item.strip()
-    if not isinstance(item, dict) or not isinstance(item.get("description"), str):
-        return ""
+    if not (isinstance(item, dict) and isinstance(item.get("description"), str) and item["description"].strip()):
+        raise ValueError(f"{place}: a rubric must be text, or an object with text under 'description', got {item!r}")
     weight = "" if item.get("weight") is None else f"(weight {item['weight']})"
     label = f"{item.get('title') or ''} {weight}".strip()
     return f"{label}: {item['description']}" if label else item["description"]

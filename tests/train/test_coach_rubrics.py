@@ -23,7 +23,7 @@ def coach(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("in.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     coach = ScriptedCoach(writes)
-    monkeypatch.setattr(coach_clients, "check_client", lambda _: None)
+    monkeypatch.setattr(coach_clients, "check_client", lambda *_: None)
     monkeypatch.setattr(coach_clients, "open_client", lambda _: coach)
     return coach
 

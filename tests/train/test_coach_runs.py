@@ -220,7 +220,7 @@ def test_a_repeated_run_pays_only_for_a_torn_reply(coached):
         ({"coach.examples": "prompts.txt"}, "line 1: an example for coach.examples needs 'response'"),
         ({"templates.teacher": "prompts.txt"}, "it must contain $context"),
         ({"templates.advice": "teacher.txt"}, "$context is not one of $response, $prompt, $rubrics"),
-        ({"data": "bad.jsonl"}, "bad.jsonl, line 1: rubrics must be text"),
+        ({"data": "bad.jsonl"}, "bad.jsonl, line 1: a rubric must be text"),
     ],
 )
 def test_a_mistake_is_named_before_any_model_loads(coached, no_weights, settings, message):

@@ -103,6 +103,12 @@ def test_requests_overlap_up_to_the_limit_and_equal_ones_are_sent_once(server):
     assert (len(running), len(server.received)) == (3, 6)
 
 
+def test_a_server_that_is_down_is_named_before_any_model_loads(server, make_trainer, no_weights):
+    server.script = lambda _: 1 / 0  # the handler dies, and the connection is dropped
+    with pytest.raises(ValueError, match="failed a first request: cannot connect"):
+        make_trainer(method="coach", coach={"url": server.url, "model": "m", "retries": 0})
+
+
 def test_a_request_that_failed_is_not_kept(server, tmp_path):
     server.script = lambda _: (500, {})
     with connect(server, retries=0) as client:
@@ -112,7 +118,7 @@ def test_a_request_that_failed_is_not_kept(server, tmp_path):
     assert read_jsonl(tmp_path / "replies.jsonl") == []
 
 
-@pytest.mark.parametrize(("status", "exit_status"), [(200, 0), (401, 1), (400, 1)])
+@pytest.mark.parametrize(("status", "exit_status"), [(200, 0), (401, 2), (400, 2)])
 def test_a_run_sends_the_key_and_shows_it_nowhere(server, recipe, monkeypatch, capsys, caplog, status, exit_status):
     monkeypatch.setenv("COACH_KEY", KEY + "\n")
     answer = completion("<score>4</score><experience>ok</experience>")
@@ -130,6 +136,7 @@ def test_a_run_sends_the_key_and_shows_it_nowhere(server, recipe, monkeypatch, c
     ("coach", "message"),
     [
         ({"url": "localhost:8000"}, "must be openai or a base URL"),
+        ({"url": "http://127.0.0.1:port/v1"}, "must be openai or a base URL"),
         ({"url": f"http://me:{KEY}@127.0.0.1/v1"}, "with no key"),
         ({"url": f"http://127.0.0.1/v1?key={KEY}"}, "with no key"),
         ({"url": "http://127.0.0.1/v1", "key_variable": KEY}, "not the key itself"),
@@ -140,5 +147,5 @@ def test_a_run_sends_the_key_and_shows_it_nowhere(server, recipe, monkeypatch, c
 def test_bad_server_settings_are_refused_without_a_request(monkeypatch, coach, message):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with pytest.raises(ValueError, match=message) as error:
-        check_client(load_recipe("coach", data="d", coach={"model": "m", **coach}))
+        check_client(load_recipe("coach", data="d", coach={"model": "m", **coach}), None)
     assert KEY not in str(error.value)

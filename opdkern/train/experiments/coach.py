@@ -29,10 +29,11 @@ class CoachExperiment(PromptExperiment):
         general = read_rows(config, "general.data") if config.general.data else []
         vocabulary = load_vocabulary(config)
         self.feedback = Feedback(config, vocabulary, rows + eval_rows)
-        if self.has_coach:
-            coach_clients.check_client(config)
         earlier = coach_clients.earlier_replies(config)
         general = general and encode_rows(config, vocabulary, general, "general.data")
+        if reviewer := self.feedback.reviewer or self.feedback.grader:
+            coach_clients.check_client(config, reviewer)
+        self.has_coach = reviewer is not None
         super().__init__(config, vocabulary, rows, eval_rows)
 
         self._general_batches = None
@@ -62,10 +63,6 @@ class CoachExperiment(PromptExperiment):
             f"{config.student} learns from {kind}, with {source}\n"
             f"{len(self.prompts)} prompts and {len(self.held_out)} held out"
         )
-
-    @property
-    def has_coach(self) -> bool:
-        return bool(self.feedback.reviewer or self.feedback.grader)
 
     def start(self, folder: RunFolder) -> None:
         super().start(folder)

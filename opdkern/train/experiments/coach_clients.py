@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from opdkern.methods.coach import Reviewer
 from opdkern.rollout import LanguageModel, TransformersSampler
 from opdkern.rollout.chat import ChatClient, Reply, TransformersChat, VLLMChat
 from opdkern.rollout.chat_cache import read_replies
@@ -21,8 +23,8 @@ OPENAI_URL = "https://api.openai.com/v1"
 _SERVER_ONLY = ["coach.request_options", "coach.key_variable", "coach.timeout", "coach.retries"]
 
 
-def check_client(config: Config) -> None:
-    """Everything that can be checked before any weights load."""
+def check_client(config: Config, reviewer: Reviewer) -> None:
+    """Everything that can be checked before any weights load. A server gets one short request from `reviewer`."""
     coach = config.coach
     if coach.url is not None:
         config.refuse_changes(["coach.engine", "coach.engine_options", "coach.template_options"], "coach.url is set")
@@ -32,6 +34,11 @@ def check_client(config: Config) -> None:
             raise ValueError(f"coach.request_options cannot set {fixed[0]}")
         _require("openai", "coach.url", extra="coach")
         _key(config)
+        if coach.replies is None:  # with an earlier run's replies, the server may never be needed
+            with closing(open_client(config)) as client:
+                request = reviewer.request([{"role": "user", "content": "Say hello."}], "Hello!", "- Greets.")
+                if not (reply := client.submit([request])[0].result()).answered:
+                    raise ValueError(f"the coach at {coach.url} failed a first request: {reply.problem}")
         return
     config.refuse_changes(_SERVER_ONLY, "coach.url is not set")
     if coach.engine == "vllm":

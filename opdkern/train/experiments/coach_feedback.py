@@ -47,7 +47,7 @@ class Feedback:
             template, limit = load_teacher_template(config), config.feedback.max_tokens
             self.teacher_prompts = TeacherPrompts(vocabulary.encoder, template, limit, vocabulary.context)
         if self.kind == "context":
-            self._check_contexts(rows, config.sampling.max_tokens)
+            self._check_contexts(rows, config)
         elif bare := sum(not rubrics_of(row) for row in rows):
             hint = "`opdkern rubrics` writes specific ones"
             logger.warning("%d of %d prompts have no rubrics and get general ones; %s.", bare, len(rows), hint)
@@ -77,18 +77,24 @@ class Feedback:
             "dropped": outcome.problem,
         }
 
-    def _check_contexts(self, rows: Sequence[Prompt], response_tokens: int) -> None:
+    def _check_contexts(self, rows: Sequence[Prompt], config: Config) -> None:
         """Tries each fixed context on its shortest prompt. A longer one that leaves no room is dropped and counted."""
         by_length = sorted(rows, key=lambda row: -len(str(row.messages)))
-        for row in {str(self._context(row)): row for row in by_length}.values():
+        tried, cramped, shortened = {str(self._context(row)): row for row in by_length}.values(), [], 0
+        for row in tried:
             if not (context := self._context(row)):
                 raise ValueError(f"{row.place}: the row has no 'context', and feedback.context is not set")
             try:
-                ids, _ = self.teacher_prompts(row.messages, context, response_tokens)
+                ids, text = self.teacher_prompts(row.messages, context, config.sampling.max_tokens)
             except (ValueError, jinja2.TemplateError) as error:
                 raise ValueError(f"{row.place}: with its context, {error}") from None
-            if not ids:
-                raise ValueError(f"{row.place}: with its context and a response, it is too long for the models")
+            cramped += [] if ids else [row.place]
+            shortened += bool(text) and text != context
+        if cramped and (config.prompts.overlong == "error" or len(cramped) == len(tried)):
+            raise ValueError(f"{cramped[0]}: with its context and a response, it is too long for the models")
+        if shortened:
+            limits = "feedback.max_tokens or the models' context length"
+            logger.warning("%d of %d contexts lose their end to %s.", shortened, len(tried), limits)
 
     def _context(self, prompt: Prompt) -> Context:
         if self.kind == "rubrics":

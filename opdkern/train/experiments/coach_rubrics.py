@@ -56,7 +56,7 @@ def write_rubrics(config: Config, output: str | Path) -> Tally:
 
     with ExitStack() as stack:
         if not all(rubrics for _, rubrics in todo):
-            coach_clients.check_client(config)
+            coach_clients.check_client(config, reviewer)
             client = stack.enter_context(closing(coach_clients.open_client(config)))
         path.parent.mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(path.open("ab", buffering=0))
