@@ -26,9 +26,19 @@ class ExactOPD:
     def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
         with torch.no_grad():
             target = self.teacher.hidden(batch.for_teacher())
-        return opdkern.linear_divergence(
-            hidden, head, target, self.teacher.head, weights=weights, reduction="sum", return_stats=True, **self.options
+        loss, stats = opdkern.linear_divergence(
+            hidden,
+            head,
+            target,
+            self.teacher.head,
+            weights=weights,
+            reduction="sum",
+            return_stats=True,
+            tokens=batch.tokens,
+            **self.options,
         )
+        stats["raw_advantages"] = stats.pop("teacher_logprobs") - stats.pop("logprobs")
+        return loss, stats
 
 
 class SampledOPD:
@@ -66,4 +76,5 @@ class SampledOPD:
         )
         # With one update per batch the policy ratio is 1, so the PPO statistics say nothing.
         logged = {name: stats[name] for name in ("entropy", "advantages", "advantage_clip_fraction")}
+        logged["raw_advantages"] = batch.note("teacher_logprobs") - stats["logprobs"]
         return loss, {**logged, "sampler_gap": (stats["logprobs"] - sampler_logprobs).abs()}

@@ -8,7 +8,7 @@ from opdkern.kernels.interface import KINDS, MAX_VOCAB
 from opdkern.ops import checks
 from opdkern.ops.engine import schedules
 from opdkern.ops.head import Head
-from opdkern.ops.inputs import Model, problem, projected_model
+from opdkern.ops.inputs import Model, checked_ids, problem, projected_model
 from opdkern.ops.reduction import Reducer, Reduction, named_outputs
 
 Kind = Literal["reverse_kl", "forward_kl", "jsd"]
@@ -31,6 +31,7 @@ def linear_divergence(
     normalizer: float | Tensor | None = None,
     max_workspace: int | None = None,
     return_stats: bool = False,
+    tokens: Tensor | None = None,
 ) -> Any:
     """The divergence of two models from their hidden states ([..., width]), without storing their logits.
 
@@ -41,7 +42,8 @@ def linear_divergence(
     The teacher gets no gradient.
 
     Returns the loss, and with `return_stats` also a dict of per-token "divergence" and "entropy" (the student's), and
-    with `top_k` "student_mass" and "teacher_mass". docs/losses.md describes the options that all losses share.
+    with `top_k` "student_mass" and "teacher_mass". Given `tokens`, it also has their "logprobs" and "teacher_logprobs".
+    docs/losses.md describes the options that all losses share.
     """
     student = projected_model("", hidden, head, temperature)
     teacher = projected_model("teacher_", teacher_hidden, teacher_head, temperature, hidden.device)
@@ -56,7 +58,7 @@ def linear_divergence(
             "tokenizer and differ only in padding, give both Heads vocab_size=len(tokenizer)"
         )
     options = kind, beta, top_k, renormalize, mask, weights, reduction, normalizer, max_workspace, return_stats
-    return _divergence(student, teacher, *options)
+    return _divergence(student, teacher, *options, tokens)
 
 
 def divergence(
@@ -110,12 +112,17 @@ def _divergence(
     normalizer: float | Tensor | None,
     max_workspace: int | None,
     return_stats: bool,
+    tokens: Tensor | None = None,
 ) -> Any:
     kind, beta = _kind_and_beta(kind, beta)
     checks.count("top_k", top_k)
     if top_k is None:
         checks.unused("renormalize", renormalize, False, "top_k")
     operands, spec = problem(student, mask, max_workspace)
+    if tokens is not None:
+        if not return_stats:
+            raise ValueError("tokens only adds to the statistics, so it needs return_stats=True")
+        operands, spec = operands._replace(tokens=checked_ids(tokens, student.states)), spec._replace(at_tokens=True)
     operands = operands._replace(
         teacher_hidden=teacher.states, teacher_weight=teacher.weight, teacher_bias=teacher.bias
     )

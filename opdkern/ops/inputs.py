@@ -58,7 +58,11 @@ def token_problem(
     max_workspace: int | None,
 ) -> tuple[Operands, Spec]:
     operands, spec = problem(projected_model("", hidden, head, temperature), mask, max_workspace)
+    return operands._replace(tokens=checked_ids(tokens, hidden)), spec
+
+
+def checked_ids(tokens: Tensor, hidden: Tensor) -> Tensor:
     checks.per_token("tokens", tokens, hidden.shape[:-1], hidden.device)
     if tokens.is_floating_point() or tokens.is_complex() or tokens.dtype == torch.bool:
         raise TypeError(f"tokens must hold integer ids; got {tokens.dtype}")
-    return operands._replace(tokens=tokens), spec
+    return tokens

@@ -2,8 +2,21 @@
 
 from opdkern.rollout.model import LanguageModel
 from opdkern.rollout.packing import Batch, pack
-from opdkern.rollout.sampler import TransformersSampler
+from opdkern.rollout.sampler import StudentSampler, TransformersEngine, TransformersSampler
 from opdkern.rollout.teacher import LocalTeacher
-from opdkern.rollout.types import Rollout, Sampler, Teacher
+from opdkern.rollout.types import Engine, Rollout, Sampler, Teacher, Trace
 
-__all__ = ["Batch", "LanguageModel", "LocalTeacher", "Rollout", "Sampler", "Teacher", "TransformersSampler", "pack"]
+__all__ = [
+    "Batch",
+    "Engine",
+    "LanguageModel",
+    "LocalTeacher",
+    "Rollout",
+    "Sampler",
+    "StudentSampler",
+    "Teacher",
+    "Trace",
+    "TransformersEngine",
+    "TransformersSampler",
+    "pack",
+]

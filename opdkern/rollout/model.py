@@ -3,56 +3,94 @@
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 import opdkern
 from opdkern.rollout.packing import Batch
 from opdkern.rollout.prefixes import shared_hidden, shared_tokens
 from opdkern.rollout.types import Rollout
+from opdkern.rollout.weights import Outline, whole
 from opdkern.tasks.prompts import Prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+Result = TypeVar("Result")
+
+
+class Root(nn.Module):
+    """Runs any work as its forward pass, the only time at which FSDP2 has the model's head whole."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model  # with its adapters, if it has any
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        return work()
+
 
 class LanguageModel:
-    """Computes in `dtype` over the first `vocab_size` tokens. Refuses a model that it would score wrongly."""
+    """Computes in `dtype` over the first `vocab_size` tokens. Refuses a model that it would score wrongly.
+
+    `model` is a transformers model or a peft model around one. `place` moves or shards it, and returns its device.
+    """
 
     shares_prefixes = False  # whether `hidden` reads a micro-batch's common text once, where that halves the work
 
-    def __init__(self, module: PreTrainedModel, vocab_size: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, vocab_size: int, dtype: torch.dtype, place: Callable[[Root], torch.device] | None = None
+    ) -> None:
+        self.vocab_size, self.dtype = vocab_size, dtype
         # Dropout stays off: with it, the policy being scored is not the one that was sampled.
-        self.module = module.eval()
-        self.vocab_size = vocab_size
-        self.dtype = dtype
-        self.device = module.device
-        self.head = opdkern.Head.of(module, vocab_size=vocab_size)
-        self._verify()
+        self._hold(model.eval())
+        self._outline = Outline(model)
+        self.device = place(self.root) if place else self.module.device
+        with torch.no_grad():
+            self.root(self._verify)
+
+    def _hold(self, model: Any) -> None:
+        self.root = Root(model)
+        self.has_adapters = hasattr(model, "merge_and_unload")
+        self.module: PreTrainedModel = model.get_base_model() if self.has_adapters else model
+        self.head = opdkern.Head.of(self.module, vocab_size=self.vocab_size)
+
+    @property
+    def sharded(self) -> bool:
+        """If so, all ranks must run and copy this model together."""
+        return any(isinstance(weight, DTensor) for weight in self.root.parameters())
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
-    def snapshot(self, *, independent: bool = False) -> PreTrainedModel:
-        """The module with its weights cast once to the compute type. Buffers keep their precision.
-
-        Weights that are of that type already are shared, unless the snapshot has to be `independent` of later updates.
-        """
-        # Left with requires_grad: without it, `matmul` copies the whole head for each row of a strided input.
-        cast: dict[int, Any] = {
-            id(weight): torch.nn.Parameter(weight.to(self.dtype, copy=independent))
-            for weight in self.module.parameters()
-        }
-        return copy.deepcopy(self.module, memo=cast)
+    def inference_copy(self) -> LanguageModel:
+        """The model whole and in the compute type, until its next update. Weights that are so already are shared."""
+        if not self.sharded and all(weight.dtype == self.dtype for weight in self.root.parameters()):
+            return self
+        return self._copy(lambda weight: whole(weight, self.dtype, self.device))
 
     def frozen_copy(self) -> LanguageModel:
-        """The model as it is now, as a teacher or a reference."""
-        frozen = copy.copy(self)
-        frozen.module = self.snapshot(independent=True).requires_grad_(False)
-        frozen.head = opdkern.Head.of(frozen.module, vocab_size=self.vocab_size)
-        return frozen
+        """The model as it is now, as a teacher or a reference. It shares the weights that are not trained."""
+        return self._copy(lambda weight: whole(weight, self.dtype, self.device, copy=weight.requires_grad))
+
+    def export(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """A plain transformers or peft model with the current weights. Merging its adapters does not change ours."""
+        return self._outline.filled_from(self.root.model, lambda w: whole(w, dtype, device, copy=self.has_adapters))
+
+    @torch.no_grad()
+    def merged(self) -> PreTrainedModel:
+        """A plain transformers model in the compute type, with any adapters merged in, until the next update."""
+        model = self.export(self.dtype, self.device)
+        return model.merge_and_unload() if self.has_adapters else model
+
+    def _copy(self, convert: Callable[[Tensor], Tensor]) -> LanguageModel:
+        other = copy.copy(self)
+        other._hold(self._outline.filled_from(self.root.model, convert))
+        return other
 
     def hidden(self, batch: Batch) -> Tensor:
         """The states that predict `batch.tokens`: [tokens, width]."""
@@ -61,7 +99,6 @@ class LanguageModel:
         output = self.module.base_model(input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False)
         return output.last_hidden_state[0, batch.scored]
 
-    @torch.no_grad()
     def _verify(self) -> None:
         ids = torch.randint(self.vocab_size, (24,), generator=torch.Generator().manual_seed(0)).tolist()
         first, second = (Rollout(Prompt([], ids=(part[0],)), tuple(part[1:])) for part in (ids[:18], ids[18:]))

@@ -1,11 +1,13 @@
 """Lay rollouts end to end, without padding, in micro-batches."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from opdkern.rollout import ranks
 from opdkern.rollout.types import Rollout
 
 
@@ -16,6 +18,7 @@ class Batch:
     position_ids: Tensor  # [1, inputs]; a restart at 0 is how transformers tells the sequences apart
     scored: Tensor  # [tokens]: the input position that predicts each response token
     tokens: Tensor  # [tokens]: all responses, end to end
+    places: Sequence[int] = ()  # its rollouts' indices in what was packed; none if it only keeps a rank in step
 
     @classmethod
     def of(cls, rollouts: Sequence[Rollout], device: torch.device) -> "Batch":
@@ -46,18 +49,39 @@ class Batch:
 
 
 def pack(rollouts: Sequence[Rollout], budget: int, device: torch.device) -> Iterator[Batch]:
-    """Micro-batches of at most `budget` input tokens for either model, in order. A longer rollout gets its own."""
-    group: list[Rollout] = []
+    """This rank's micro-batches, of at most `budget` input tokens for either model. A longer rollout gets its own.
+
+    Sharded models run in step. So all ranks get equally many, with rollouts of the same class at the same time.
+    """
+    for _, run in groupby(range(len(rollouts)), lambda place: type(rollouts[place])):
+        sizes = {place: max(map(len, map(_inputs, (rollouts[place], rollouts[place].for_teacher())))) for place in run}
+        shares = [_within(budget, share, sizes) for share in _even_shares(sizes, ranks.size())]
+        mine = shares[ranks.index()]
+        for places in mine:
+            yield replace(Batch.of([rollouts[place] for place in places], device), places=places)
+        for _ in range(max(map(len, shares)) - len(mine)):
+            yield Batch.of([rollouts[min(sizes, key=sizes.__getitem__)]], device)
+
+
+def _even_shares(sizes: Mapping[int, int], count: int) -> list[list[int]]:
+    shares: list[list[int]] = [[] for _ in range(count)]
+    start, total = 0, sum(sizes.values())
+    for place, size in sizes.items():
+        shares[(2 * start + size) * count // (2 * total)].append(place)
+        start += size
+    return shares
+
+
+def _within(budget: int, places: Sequence[int], sizes: Mapping[int, int]) -> list[list[int]]:
+    groups: list[list[int]] = []
     used = 0
-    for rollout in rollouts:
-        size = max(len(_inputs(rollout)), len(_inputs(rollout.for_teacher())))
-        if group and used + size > budget:
-            yield Batch.of(group, device)
-            group, used = [], 0
-        group.append(rollout)
-        used += size
-    if group:
-        yield Batch.of(group, device)
+    for place in places:
+        if not groups or used + sizes[place] > budget:
+            groups.append([])
+            used = 0
+        groups[-1].append(place)
+        used += sizes[place]
+    return groups
 
 
 def _inputs(rollout: Rollout) -> tuple[int, ...]:

@@ -9,10 +9,54 @@ import torch
 import transformers
 from torch import Tensor
 
+from opdkern.rollout import ranks
 from opdkern.rollout.model import LanguageModel
 from opdkern.rollout.prefixes import Ids, PromptCache
-from opdkern.rollout.types import Rollout
+from opdkern.rollout.types import Engine, Rollout
 from opdkern.tasks.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class StudentSampler:
+    """Samples from the student's current weights, with the prompts shared out between the ranks."""
+
+    engine: Engine
+    max_tokens: int
+    temperature: float
+
+    def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
+        self.engine.wake()
+        return ranks.spread(lambda share: self.on_this_rank(share, seed), prompts)
+
+    def on_this_rank(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
+        """For callers that wake the engine and share out the work themselves."""
+        seed ^= ranks.index() << 40
+        return self.engine.sample(prompts, seed, max_tokens=self.max_tokens, temperature=self.temperature)
+
+
+@dataclass
+class TransformersEngine:
+    """While awake, it holds the student's weights whole and in the compute type."""
+
+    student: LanguageModel
+    stop_ids: Collection[int]
+    batch_size: int
+    exact = True
+    _awake: LanguageModel | None = None
+
+    def wake(self) -> None:
+        self._awake = self._awake or self.student.inference_copy()
+
+    def sample(self, prompts: Sequence[Prompt], seed: int, *, max_tokens: int, temperature: float) -> list[Rollout]:
+        assert self._awake is not None
+        sampler = TransformersSampler(self._awake, self.stop_ids, max_tokens, temperature, self.batch_size)
+        return sampler.sample(prompts, seed)
+
+    def sleep(self) -> None:
+        self._awake = None
+
+    def close(self) -> None:
+        self.sleep()
 
 
 @dataclass(frozen=True)
@@ -27,7 +71,7 @@ class TransformersSampler:
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
-        module = self.model.snapshot()
+        module = self.model.inference_copy().module
         generator = torch.Generator(self.model.device).manual_seed(seed)
         # Prompts of like length decode together, to waste little on padding, and equal ones are neighbours.
         order = sorted(range(len(prompts)), key=lambda index: (len(prompts[index].ids), prompts[index].ids))
@@ -64,7 +108,7 @@ class TransformersSampler:
             cache.select([row for row, _ in branches])
             inputs, rows = [(token,) for _, token in branches], list(branches.values())
 
-        notes = [{"sampler_logprobs": torch.tensor(scores, device=self.model.device)} for scores in logprobs]
+        notes = [{"sampler_logprobs": torch.tensor(scores)} for scores in logprobs]
         return [
             Rollout(prompt, tuple(ids), ids[-1] in self.stop_ids, note)
             for prompt, ids, note in zip(prompts, responses, notes, strict=True)

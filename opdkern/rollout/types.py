@@ -16,8 +16,9 @@ class Rollout:
     prompt: Prompt
     response: tuple[int, ...]  # includes the stop token, if there was one
     stopped: bool = True  # false when the length limit cut it off
-    notes: Mapping[str, Tensor] = field(default_factory=dict)  # each holds one value per response token
+    notes: Mapping[str, Tensor] = field(default_factory=dict)  # each holds one value per response token, on the CPU
     teacher_prompt: tuple[int, ...] | None = None  # what the teacher reads in place of the prompt's ids
+    grade: float | None = None  # a grader's verdict, from 0 (wrong) to 1 (right)
 
     def with_notes(self, **notes: Tensor) -> "Rollout":
         return replace(self, notes={**self.notes, **notes})
@@ -31,6 +32,31 @@ class Rollout:
     def text(self, tokenizer: Any) -> str:
         """The response without its stop token, for people and other models. Training never encodes it again."""
         return tokenizer.decode(list(self.response[:-1] if self.stopped else self.response))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What the loss found on one trained rollout."""
+
+    rollout: Rollout
+    values: Mapping[str, Tensor]  # the method's per-token statistics, on the CPU
+
+
+class Engine(Protocol):
+    """Samples from the student. All ranks call `wake` and `sleep` together, and `sample` on their own."""
+
+    exact: bool  # whether it runs the very model that is trained, so that its log-probs need no correction
+
+    def wake(self) -> None:
+        """Take the student's current weights, and forget whatever came from older ones. Does nothing if awake."""
+
+    def sample(self, prompts: Sequence[Prompt], seed: int, *, max_tokens: int, temperature: float) -> list[Rollout]:
+        """As `Sampler.sample`. Temperature 0 is greedy."""
+
+    def sleep(self) -> None:
+        """Give memory back, since the weights are about to change. Does nothing if asleep."""
+
+    def close(self) -> None: ...
 
 
 class Sampler(Protocol):

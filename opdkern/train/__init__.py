@@ -9,13 +9,13 @@ if _missing := [name for name in ("transformers", "yaml", "tqdm") if find_spec(n
 
 from opdkern.train.config import (
     Config,
-    EvalConfig,
     LossConfig,
     OptimizerConfig,
     PolicyConfig,
     PromptConfig,
     SamplingConfig,
 )
+from opdkern.train.eval_config import EvalConfig
 from opdkern.train.evaluation import Result
 from opdkern.train.loop import Trainer
 from opdkern.train.recipe import load_recipe

@@ -6,7 +6,11 @@ from typing import Any, Literal
 
 from opdkern.train.align_config import AlignSections
 from opdkern.train.coach_config import CoachSections
+from opdkern.train.eval_config import EvalSections
+from opdkern.train.monitor_config import MonitorSections
+from opdkern.train.scale_config import ScaleSections
 from opdkern.train.schema import Settings, default_of, missing, setting
+from opdkern.train.serving_config import ServingSections
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,16 +98,7 @@ class OptimizerConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(Settings):
-    prefix = "eval."
-
-    data: str | None = setting(None, "held-out prompt file; null holds out up to a fifth of data", path=True)
-    prompts: int = setting(64, "most held-out prompts to use; 0 turns evaluation off", at_least=0)
-    every: int | None = setting(None, "steps between evaluations, besides the first and last", above=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Config(AlignSections, CoachSections):
+class Config(AlignSections, CoachSections, EvalSections, MonitorSections, ScaleSections, ServingSections):
     method: Literal["opd", "coach", "align"] = setting("opd", "distillation, LLM-as-a-Coach or AlignOPSD")
     student: str = setting(MISSING, "model to train: a Hugging Face name or a folder", path=True)
     teacher: str | None = setting(None, "model to learn from; it must share the student's tokenizer", path=True)
@@ -122,7 +117,6 @@ class Config(AlignSections, CoachSections):
     loss: LossConfig = field(default_factory=LossConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,7 +7,7 @@ from pathlib import Path
 from opdkern.tasks.encoding import encode_prompts
 from opdkern.tasks.prompts import Prompt, choose_held_out, read_prompts
 from opdkern.train.config import Config
-from opdkern.train.pair import Vocabulary
+from opdkern.train.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

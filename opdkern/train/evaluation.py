@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from opdkern.methods import ExactOPD
 from opdkern.rollout import LanguageModel, Rollout
 from opdkern.train.pair import Pair
+from opdkern.train.teachers import kl_meter
 from opdkern.train.update import accumulate
 
 
@@ -30,6 +30,7 @@ class Result:
     folder: Path
     evaluations: dict[int, Evaluation]  # by step; empty when evaluation is off
     skipped_steps: int
+    alarms: Sequence[str] = ()
 
     def summary(self, examples: int = 3) -> str:
         lines = []
@@ -42,7 +43,7 @@ class Result:
             lines += [f"{name}: {value} -> {after.headline.get(name)}" for name, value in before.headline.items()]
         if self.skipped_steps:
             lines.append(f"Steps skipped for a gradient that was not finite: {self.skipped_steps}")
-        return "\n".join([*lines, f"Model: {self.folder / 'model'}"])
+        return "\n".join([*lines, *self.alarms, f"Model: {self.folder / 'model'}"])
 
 
 def evaluate(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
@@ -52,7 +53,8 @@ def evaluate(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], bu
 @torch.no_grad()
 def held_out_kl(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
     """Exact reverse KL per token at temperature 1, whatever the training loss, so that runs can be compared."""
-    measured = accumulate(pair.student, ExactOPD(teacher), rollouts, budget)
+    meter = kl_meter(teacher)
+    measured = accumulate(pair.student, meter, meter.annotate(rollouts), budget)
     metrics = {"eval/kl": measured["loss"], "eval/entropy": measured["entropy"]}
     return Evaluation(metrics, [], {"Held-out KL": f"{measured['loss']:.3f}"})
 

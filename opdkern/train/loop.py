@@ -9,12 +9,13 @@ from statistics import fmean
 import torch
 from tqdm.auto import tqdm
 
-from opdkern.rollout import Rollout
+from opdkern.rollout import Rollout, Trace
 from opdkern.train.config import Config
 from opdkern.train.evaluation import Evaluation, Result, length_metrics
 from opdkern.train.experiments import build_experiment
 from opdkern.train.folder import RunFolder, check_output
 from opdkern.train.hardware import choose_device
+from opdkern.train.monitor import Monitor, check_monitor
 from opdkern.train.update import Optimizer, accumulate
 
 logger = logging.getLogger(__name__)
@@ -28,12 +29,15 @@ class Trainer:
     def __init__(self, config: Config) -> None:
         self.config = config
         check_output(config)
+        check_monitor(config)
         choose_device(config.device)
         self.experiment = build_experiment(config)
         self.pair = self.experiment.pair
         self.optimizer = Optimizer(self.pair.student.module, config.optimizer, config.steps)
         self.evaluations: dict[int, Evaluation] = {}
         self.folder = RunFolder(config)
+        self.monitor = Monitor(config, self.folder, self.pair.tokenizer)
+        self.traces: list[Trace] = []  # the latest step's
 
     def run(self) -> Result:
         config, finished = self.config, 0
@@ -56,11 +60,15 @@ class Trainer:
             if 0 < finished < config.steps:
                 logger.warning("Stopped after step %d. The weights are in %s.", finished, self.folder.path / "model")
             self.experiment.close()
-        return Result(self.folder.path, self.evaluations, self.optimizer.skipped)
+            self.experiment.engine.close()
+            self.monitor.close()
+        return Result(self.folder.path, self.evaluations, self.optimizer.skipped, self.monitor.alarms)
 
     def step(self, step: int) -> dict[str, float]:
         experiment, started = self.experiment, time.perf_counter()
         rollouts = experiment.sample(step, self._seed(step))
+        experiment.engine.sleep()
+        self.traces = []
         sampled = time.perf_counter()
         with torch.no_grad():
             annotated = experiment.method.annotate(rollouts)
@@ -74,7 +82,7 @@ class Trainer:
     @torch.enable_grad()
     def _update(self, step: int, rollouts: Sequence[Rollout]) -> dict[str, float]:
         budget, reduction = self.config.micro_batch_tokens, self.config.loss.reduction
-        losses = accumulate(self.pair.student, self.experiment.method, rollouts, budget, reduction)
+        losses = accumulate(self.pair.student, self.experiment.method, rollouts, budget, reduction, self.traces)
         return losses | self.optimizer.step(step)
 
     def _record(self, step: int, metrics: dict[str, float]) -> None:
@@ -86,8 +94,7 @@ class Trainer:
             self.folder.log("samples", step, evaluation.samples)
             tqdm.write(f"step {step}: " + "; ".join(f"{name}: {value}" for name, value in evaluation.headline.items()))
             metrics = metrics | evaluation.metrics
-        if metrics:
-            self.folder.log_metrics(step, metrics)
+        self.monitor.record(step, metrics, self.traces)
 
     def _seed(self, step: int) -> int:
         return random.Random(f"{self.config.seed}/{step}").getrandbits(63)

@@ -3,34 +3,59 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from itertools import chain
 
 import torch
+from torch import Tensor
 
 from opdkern.methods import Method
-from opdkern.rollout import LanguageModel, Rollout, pack
+from opdkern.methods.base import Stats
+from opdkern.rollout import Batch, LanguageModel, Rollout, Trace, pack, ranks
 from opdkern.train.config import OptimizerConfig
 
 
 def accumulate(
-    student: LanguageModel, method: Method, rollouts: Sequence[Rollout], budget: int, reduction: str = "token_mean"
+    student: LanguageModel,
+    method: Method,
+    rollouts: Sequence[Rollout],
+    budget: int,
+    reduction: str = "token_mean",
+    traces: list[Trace] | None = None,
 ) -> dict[str, float]:
     """The loss and the method's statistics over all rollouts, with the gradient added up unless grad mode is off.
 
-    Tokens are weighted by counts over the whole step, so the split into micro-batches changes nothing.
+    Tokens are weighted by counts over the whole step, so the split into micro-batches and ranks changes nothing.
+    `traces` gains one for each rollout, in order.
     """
     tokens = sum(len(rollout.response) for rollout in rollouts)
-    totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=student.device))
+    results = []
     for batch in pack(rollouts, budget, student.device):
         divisors = [tokens if reduction == "token_mean" else length * len(rollouts) for length in batch.lengths]
-        weights = (1 / torch.tensor(divisors)).repeat_interleave(torch.tensor(batch.lengths)).to(student.device)
+        weights = (bool(batch.places) / torch.tensor(divisors)).repeat_interleave(torch.tensor(batch.lengths))
         with student.autocast():
-            loss, stats = method.loss(batch, student.hidden(batch), student.head, weights)
+            loss, stats = student.root(partial(_loss, student, method, batch, weights.to(student.device)))
         if torch.is_grad_enabled():
-            loss.backward()
-        totals["loss"] += loss.detach()
+            (loss * ranks.size()).backward()  # FSDP2 averages over the ranks
+        if batch.places:
+            results.append((batch.places, loss.item(), {name: values.detach().cpu() for name, values in stats.items()}))
+
+    totals: dict[str, float] = defaultdict(float)
+    found: dict[int, dict[str, Tensor]] = {place: {} for place in range(len(rollouts))}
+    for places, value, stats in chain.from_iterable(ranks.gather(results)):
+        lengths = [len(rollouts[place].response) for place in places]
+        totals["loss"] += value
         for name, values in stats.items():
-            totals[name] += values.mean() * (len(batch.tokens) / tokens)
-    return {name: total.item() for name, total in totals.items()}
+            totals[name] += values.mean().item() * sum(lengths) / tokens
+            for place, part in zip(places, values.split(lengths) if values.ndim else (), strict=False):
+                found[place][name] = part
+    if traces is not None:
+        traces += map(Trace, rollouts, found.values())
+    return dict(totals)
+
+
+def _loss(student: LanguageModel, method: Method, batch: Batch, weights: Tensor) -> tuple[Tensor, Stats]:
+    return method.loss(batch, student.hidden(batch), student.head, weights)
 
 
 class Optimizer:

@@ -37,6 +37,7 @@ class Spec(NamedTuple):
     beta: float = 0.5
     top_k: int | None = None
     renormalize: bool = False
+    at_tokens: bool = False  # whether a divergence also gives both models' log-probs of `Operands.tokens`
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -47,7 +48,8 @@ class Spec(NamedTuple):
         """The per-token values that the engine returns. Only the first, and a token's entropy, are differentiable."""
         if self.kind == TOKENS:
             return "logprobs", "entropy"
-        return ("divergence", "entropy") + (() if self.top_k is None else ("student_mass", "teacher_mass"))
+        masses = () if self.top_k is None else ("student_mass", "teacher_mass")
+        return "divergence", "entropy", *masses, *(("logprobs", "teacher_logprobs") if self.at_tokens else ())
 
 
 class Needs(NamedTuple):

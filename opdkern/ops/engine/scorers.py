@@ -48,6 +48,14 @@ class Scorer(ABC):
     def _values_at(self, logits: Logits, ids: Tensor) -> Tensor:
         return logit_values(logits._replace(raw=logits.raw.gather(1, ids)), self.backend.sum_dtype)
 
+    def _token_logprobs(self, tiles: Tiles, stats: Tensor, teacher_normalizer: Tensor) -> list[Tensor]:
+        """Both models' log-probs of any given tokens. The teacher's normaliser is [rows, 2]: peak and log of sum."""
+        if tiles.tokens is None or tiles.teacher is None:
+            return []
+        ids, (peak, log_sum) = tiles.tokens[:, None], teacher_normalizer.unbind(1)
+        teacher = (self._values_at(tiles.teacher, ids)[:, 0] - peak).clamp_(max=0) - log_sum
+        return [_logprobs(self._values_at(tiles.student, ids), ids, stats)[:, 0], teacher]
+
 
 def _logprobs(values: Tensor, ids: Tensor, stats: Tensor) -> Tensor:
     # The kernel may round the peak's logit otherwise than torch does, so the peak is known by its id.
@@ -89,13 +97,13 @@ class DivergenceScorer(Scorer):
         pair = tiles.student, tiles.teacher, self.spec.kind, self.spec.beta
         self.backend.divergence(*pair, stats, find_stats=find_stats, upstream=upstream, first_column=first, out=out)
 
-    @staticmethod
-    def _outputs(stats: Tensor) -> Tensor:
-        return torch.stack([stats[:, Stat.DIVERGENCE], stats[:, Stat.ENTROPY]], 1)
+    def _outputs(self, tiles: Tiles, stats: Tensor) -> Tensor:
+        at_tokens = self._token_logprobs(tiles, stats, stats[:, Stat.TEACHER_PEAK : Stat.TEACHER_LOG_SUM + 1])
+        return torch.stack([stats[:, Stat.DIVERGENCE], stats[:, Stat.ENTROPY], *at_tokens], 1)
 
     def score(self, tiles: Tiles, saved: Tensor) -> Tensor:
         self._run(tiles, saved, True, None, 0, None)
-        return self._outputs(saved)
+        return self._outputs(tiles, saved)
 
     def terms(self, saved: Tensor, upstream: Tensor) -> Terms:
         return saved, upstream[:, :1]
@@ -107,7 +115,7 @@ class DivergenceScorer(Scorer):
         # One kernel, while each row is still in cache.
         assert isinstance(upstream, Tensor)
         self._run(tiles, saved, True, upstream[:, :1], 0, out)
-        return self._outputs(saved)
+        return self._outputs(tiles, saved)
 
 
 def top_ids(raw: Tensor, k: int, group: int = 16) -> Tensor:
@@ -165,7 +173,8 @@ class TopKScorer(Scorer):
             total, others = by_logprob.sum(1, keepdim=True), by_logprob.masked_fill(at_peak, 0).sum(1, keepdim=True)
             at_ids.copy_(torch.where(at_peak, -by_logprob * pair.student.expm1() - p * others, by_logprob - p * total))
             constant.copy_(-total)
-        return torch.stack([divergence, stats[:, Stat.ENTROPY], p.sum(1), q.sum(1)], 1)
+        at_tokens = self._token_logprobs(tiles, stats, teacher_stats[:, Stat.PEAK : Stat.LOG_SUM + 1])
+        return torch.stack([divergence, stats[:, Stat.ENTROPY], p.sum(1), q.sum(1), *at_tokens], 1)
 
     def _truncated(self, pair: Pair, p: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
         """The divergence's sum over the ids, and its derivative by the student's log-probs."""

@@ -20,7 +20,7 @@ from opdkern.methods.align.play import Player
 from opdkern.methods.align.supervision import Imitation, SelfDistillation
 from opdkern.methods.align.turns import PlayedTurn, TurnPrompts
 from opdkern.methods.policy import PolicyLoss
-from opdkern.rollout import Rollout, Sampler, TransformersSampler
+from opdkern.rollout import Rollout, StudentSampler
 from opdkern.rollout.embedding import SentenceEncoder
 from opdkern.rollout.scorer import SharedPrefixScorer
 from opdkern.tasks.environments import EnvironmentPool, Episode, check_failures
@@ -32,8 +32,8 @@ from opdkern.train.experiments import align_checks as checks
 from opdkern.train.experiments import align_records as records
 from opdkern.train.experiments.base import Experiment
 from opdkern.train.folder import RunFolder
-from opdkern.train.pair import load_vocabulary
 from opdkern.train.update import Optimizer, accumulate
+from opdkern.train.vocabulary import load_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -115,8 +115,9 @@ class AlignExperiment(Experiment):
             distillation=SelfDistillation(**asdict(config.distill)) if config.distill.kind else None,
         )
 
-    def _sampler(self, **changes: Any) -> Sampler:
-        return TransformersSampler(self.pair.student, self.pair.stop_ids, **asdict(self.config.sampling) | changes)
+    def _sampler(self, **changes: Any) -> StudentSampler:
+        sampling = self.config.sampling
+        return replace(StudentSampler(self.engine, sampling.max_tokens, sampling.temperature), **changes)
 
     @torch.enable_grad()
     def _imitate(self) -> None:

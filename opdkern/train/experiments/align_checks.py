@@ -6,9 +6,9 @@ import random
 from opdkern.methods.align.play import Player
 from opdkern.tasks.environments import EnvironmentPool, WorkerError
 from opdkern.train.config import Config
-from opdkern.train.pair import Vocabulary
 from opdkern.train.recipe import SETTINGS
 from opdkern.train.schema import missing
+from opdkern.train.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

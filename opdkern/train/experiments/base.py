@@ -1,17 +1,18 @@
 """What the training loop needs from a method and its surroundings."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict
 
 from opdkern.methods import Method
-from opdkern.rollout import Rollout, Sampler, TransformersSampler
+from opdkern.rollout import Rollout, Sampler, StudentSampler
 from opdkern.tasks.prompts import Prompt, shuffled_batches
 from opdkern.train.config import Config
 from opdkern.train.data import prepare_data
+from opdkern.train.engines import check_engine, open_engine
 from opdkern.train.evaluation import Evaluation
 from opdkern.train.folder import RunFolder
 from opdkern.train.hardware import choose_device, choose_dtype
-from opdkern.train.pair import Vocabulary, load_pair
+from opdkern.train.pair import load_pair
+from opdkern.train.vocabulary import Vocabulary
 
 
 class Experiment(ABC):
@@ -23,9 +24,11 @@ class Experiment(ABC):
 
     def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
         self.config, self.vocabulary = config, vocabulary
+        check_engine(config)
         device = choose_device(config.device)
         self.pair = load_pair(config, vocabulary, device, choose_dtype(config.precision, device))
-        self.sampler: Sampler = TransformersSampler(self.pair.student, self.pair.stop_ids, **asdict(config.sampling))
+        self.engine = open_engine(config, vocabulary, self.pair.student, self.pair.stop_ids)
+        self.sampler: Sampler = StudentSampler(self.engine, config.sampling.max_tokens, config.sampling.temperature)
 
     def start(self, folder: RunFolder) -> None:
         """Runs once, before the first evaluation."""

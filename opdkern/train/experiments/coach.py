@@ -17,9 +17,9 @@ from opdkern.train.evaluation import Evaluation, describe_responses, held_out_kl
 from opdkern.train.experiments import coach_clients
 from opdkern.train.experiments.base import PromptExperiment
 from opdkern.train.experiments.coach_feedback import Feedback, outcome_metrics
-from opdkern.train.experiments.opd import distillation
 from opdkern.train.folder import RunFolder
-from opdkern.train.pair import load_vocabulary
+from opdkern.train.teachers import distillation
+from opdkern.train.vocabulary import load_vocabulary
 
 
 class CoachExperiment(PromptExperiment):

@@ -16,7 +16,8 @@ from opdkern.rollout.chat_cache import read_replies
 from opdkern.tasks.encoding import PromptEncoder
 from opdkern.train.config import Config
 from opdkern.train.hardware import choose_device, choose_dtype
-from opdkern.train.pair import declared_stop_ids, load_part, load_weights
+from opdkern.train.loading import load_part, load_weights
+from opdkern.train.pair import declared_stop_ids
 
 REPLIES = "replies.jsonl"
 OPENAI_URL = "https://api.openai.com/v1"

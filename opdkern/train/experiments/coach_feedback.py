@@ -18,7 +18,7 @@ from opdkern.tasks.guidance import Context, as_context, rubrics_of
 from opdkern.tasks.prompts import Prompt
 from opdkern.train.config import Config
 from opdkern.train.experiments.coach_files import load_context, load_reviewer, load_teacher_template
-from opdkern.train.pair import Vocabulary
+from opdkern.train.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

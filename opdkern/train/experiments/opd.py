@@ -1,21 +1,11 @@
 """On-policy distillation from a frozen teacher."""
 
-from opdkern.methods import ExactOPD, Method, SampledOPD
-from opdkern.rollout import LanguageModel, LocalTeacher
 from opdkern.train.config import Config
 from opdkern.train.data import read_data
 from opdkern.train.evaluation import Evaluation, evaluate
 from opdkern.train.experiments.base import PromptExperiment
-from opdkern.train.pair import load_vocabulary
-
-
-def distillation(config: Config, teacher: LanguageModel) -> Method:
-    """The method that `loss.*` describes."""
-    loss = config.loss
-    if loss.kind == "sampled":
-        scorer = LocalTeacher(teacher, config.micro_batch_tokens)
-        return SampledOPD(scorer, sampling_temperature=config.sampling.temperature, **loss.op_options())
-    return ExactOPD(teacher, kind=loss.kind, **loss.op_options())
+from opdkern.train.teachers import distillation
+from opdkern.train.vocabulary import load_vocabulary
 
 
 class OPDExperiment(PromptExperiment):
