@@ -9,6 +9,7 @@ from opdkern.ops.align.rectification import rectify_gaps
 from opdkern.ops.divergence import divergence, linear_divergence
 from opdkern.ops.head import Head
 from opdkern.ops.policy import linear_opd_loss, linear_policy_loss
+from opdkern.ops.teacher_top_k import linear_top_k_divergence
 from opdkern.ops.tokens import linear_logprobs, linear_token_loss
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "linear_opd_loss",
     "linear_policy_loss",
     "linear_token_loss",
+    "linear_top_k_divergence",
     "match_turns",
     "nn",
     "opd_advantages",

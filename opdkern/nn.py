@@ -8,6 +8,7 @@ import torch
 
 from opdkern.ops.divergence import divergence, linear_divergence
 from opdkern.ops.policy import linear_opd_loss, linear_policy_loss
+from opdkern.ops.teacher_top_k import linear_top_k_divergence
 from opdkern.ops.tokens import linear_logprobs, linear_token_loss
 
 
@@ -36,6 +37,12 @@ class LinearDivergence(_Loss):
     """`opdkern.linear_divergence`."""
 
     function = staticmethod(linear_divergence)
+
+
+class LinearTopKDivergence(_Loss):
+    """`opdkern.linear_top_k_divergence`."""
+
+    function = staticmethod(linear_top_k_divergence)
 
 
 class Divergence(_Loss):

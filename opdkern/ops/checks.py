@@ -58,6 +58,12 @@ def floats(name: str, value: Any, device: torch.device | None = None) -> None:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64; got {value.dtype}")
 
 
+def ids(name: str, value: Any, device: torch.device | None = None) -> None:
+    tensor(name, value, device)
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integer ids; got {value.dtype}")
+
+
 def per_token(name: str, value: Any, shape: torch.Size, device: torch.device) -> None:
     tensor(name, value, device)
     if value.shape != shape:

@@ -7,6 +7,7 @@ from torch import Tensor
 from opdkern.kernels.interface import KINDS, MAX_VOCAB
 from opdkern.ops import checks
 from opdkern.ops.engine import schedules
+from opdkern.ops.engine.problem import Operands, Spec
 from opdkern.ops.head import Head
 from opdkern.ops.inputs import Model, checked_ids, problem, projected_model
 from opdkern.ops.reduction import Reducer, Reduction, named_outputs
@@ -91,7 +92,7 @@ def divergence(
     return _divergence(student, teacher, *options)
 
 
-def _kind_and_beta(kind: str, beta: float | None) -> tuple[str, float]:
+def kind_and_beta(kind: str, beta: float | None) -> tuple[str, float]:
     checks.choice("kind", kind, KINDS)
     if kind != "jsd":
         checks.unused("beta", beta, None, 'kind="jsd"')
@@ -114,15 +115,11 @@ def _divergence(
     return_stats: bool,
     tokens: Tensor | None = None,
 ) -> Any:
-    kind, beta = _kind_and_beta(kind, beta)
+    kind, beta = kind_and_beta(kind, beta)
     checks.count("top_k", top_k)
     if top_k is None:
         checks.unused("renormalize", renormalize, False, "top_k")
     operands, spec = problem(student, mask, max_workspace)
-    if tokens is not None:
-        if not return_stats:
-            raise ValueError("tokens only adds to the statistics, so it needs return_stats=True")
-        operands, spec = operands._replace(tokens=checked_ids(tokens, student.states)), spec._replace(at_tokens=True)
     operands = operands._replace(
         teacher_hidden=teacher.states, teacher_weight=teacher.weight, teacher_bias=teacher.bias
     )
@@ -135,7 +132,15 @@ def _divergence(
         top_k=None if top_k is None else min(top_k, spec.vocab),
         renormalize=bool(renormalize),
     )
-    reducer = Reducer(operands, spec, weights, reduction, normalizer)
+    return reduced(operands, spec, Reducer(operands, spec, weights, reduction, normalizer), return_stats, tokens)
+
+
+def reduced(operands: Operands, spec: Spec, reducer: Reducer, return_stats: bool, tokens: Tensor | None) -> Any:
+    """Runs any divergence on the schedule that suits it."""
+    if tokens is not None:
+        if not return_stats:
+            raise ValueError("tokens only adds to the statistics, so it needs return_stats=True")
+        operands, spec = operands._replace(tokens=checked_ids(tokens, operands.hidden)), spec._replace(at_tokens=True)
     if reducer.is_scalar and schedules.suits_single_pass(operands, spec):
         outputs, gradient_carrier = schedules.single_pass(operands, spec, reducer.factors.reshape(-1, 1))
         loss = reducer(outputs[:, 0].reshape(reducer.shape)) + gradient_carrier

@@ -63,6 +63,5 @@ def token_problem(
 
 def checked_ids(tokens: Tensor, hidden: Tensor) -> Tensor:
     checks.per_token("tokens", tokens, hidden.shape[:-1], hidden.device)
-    if tokens.is_floating_point() or tokens.is_complex() or tokens.dtype == torch.bool:
-        raise TypeError(f"tokens must hold integer ids; got {tokens.dtype}")
+    checks.ids("tokens", tokens)
     return tokens

@@ -55,6 +55,28 @@ def divergence(
     return beta * kl(logq, logm) + (1 - beta) * kl(logp, logm)
 
 
+def top_k_divergence(
+    logits: Tensor,
+    teacher_ids: Tensor,
+    teacher_logprobs: Tensor,
+    kind: str = "reverse_kl",
+    beta: float = 0.5,
+    tail: str = "bucket",
+    logprob_floor: float | None = None,
+    max_loss: float | None = None,
+    temperature: float = 1.0,
+) -> Tensor:
+    everywhere = (logits / temperature).log_softmax(-1)
+    logp, logq = everywhere.gather(-1, teacher_ids), teacher_logprobs.detach()
+    if tail == "cut":
+        if logprob_floor is not None:
+            logp, logq = logp.clamp(min=logprob_floor), logq.clamp(min=logprob_floor)
+        return (logq.exp() * (logq - logp)).sum(-1).clamp(0, max_loss)
+    rest = everywhere.scatter(-1, teacher_ids, -math.inf).logsumexp(-1, keepdim=True)
+    teacher_rest = (1 - logq.exp().sum(-1, keepdim=True)).log()
+    return divergence(torch.cat([logp, rest], -1), torch.cat([logq, teacher_rest], -1), kind, beta)
+
+
 def opd_advantages(
     logprobs: Tensor, teacher_logprobs: Tensor, regulation: str | None = None, bounds: tuple[float, float] = (-10, 10)
 ) -> Tensor:

@@ -12,6 +12,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     int: "SymInt",
     int | None: "int?",
     float: "float",
+    float | None: "float?",
     bool: "bool",
     str: "str",
     torch.dtype: "ScalarType",

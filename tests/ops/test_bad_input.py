@@ -9,7 +9,9 @@ from opdkern import Head
 
 HIDDEN, WEIGHT, TOKENS, VALUES = torch.ones(2, 3, 8), torch.ones(20, 8), torch.ones(2, 3).long(), torch.ones(2, 3)
 STUDENT = {"hidden": HIDDEN, "head": WEIGHT}
+LISTED = {"teacher_ids": torch.arange(4).expand(2, 3, 4), "teacher_logprobs": torch.full((2, 3, 4), -2.0)}
 SOUND = {
+    "linear_top_k_divergence": STUDENT | LISTED,
     "linear_divergence": STUDENT | {"teacher_hidden": HIDDEN, "teacher_head": WEIGHT},
     "divergence": {"logits": HIDDEN, "teacher_logits": HIDDEN},
     "linear_logprobs": STUDENT | {"tokens": TOKENS},
@@ -52,6 +54,17 @@ FAULTS = [
     ("linear_divergence", {"normalizer": 5, "reduction": "sum"}, "5"),
     ("linear_divergence", {"max_workspace": 100}, "100"),
     ("linear_divergence", {"max_workspace": "1GB"}, "1GB"),
+    ("linear_divergence", {"tokens": TOKENS}, "return_stats"),
+    ("linear_divergence", {"tokens": TOKENS * 20, "return_stats": True}, "20"),
+    ("linear_top_k_divergence", {"teacher_ids": LISTED["teacher_ids"] + 17}, "20"),
+    ("linear_top_k_divergence", {"teacher_ids": LISTED["teacher_ids"].clamp(min=1)}, "1 twice"),
+    ("linear_top_k_divergence", {"teacher_ids": LISTED["teacher_logprobs"]}, "float32"),
+    ("linear_top_k_divergence", {"teacher_ids": TOKENS}, "(2, 3)"),
+    ("linear_top_k_divergence", {"teacher_logprobs": torch.zeros(2, 3, 4)}, "got 4"),
+    ("linear_top_k_divergence", {"tail": "drop"}, "'drop'"),
+    ("linear_top_k_divergence", {"tail": "cut"}, "'reverse_kl'"),
+    ("linear_top_k_divergence", {"logprob_floor": -10}, "-10"),
+    ("linear_top_k_divergence", {"max_loss": 0, "tail": "cut", "kind": "forward_kl"}, "0"),
     ("divergence", {"teacher_logits": torch.ones(2, 3, 9)}, "(2, 3, 9)"),
     ("linear_logprobs", {"tokens": VALUES}, "float32"),
     ("linear_logprobs", {"tokens": TOKENS[:, 1:]}, "(2, 2)"),

@@ -12,6 +12,9 @@ CALLS = {
     "reverse_kl": lambda pair, mask: fused("reverse_kl", pair, mask=mask, temperature=0.8, normalizer=mask.numel()),
     "jsd_per_token": lambda pair, mask: fused("jsd", pair, mask=mask, reduction="none", beta=0.3),
     "top_k": lambda pair, mask: fused("top_k", pair, mask=mask, reduction="sequence_mean", return_stats=True)[0],
+    "teacher_top_k": lambda pair, mask: opdkern.linear_top_k_divergence(
+        pair.hidden, pair.head, *reversed(pair.logits()[1].log_softmax(-1).topk(4)), mask=mask
+    ),
     "objective": lambda pair, mask: fused("tokens", pair, mask=mask, max_workspace=1 << 20),
     "logits": lambda pair, mask: opdkern.divergence(*pair.logits(), mask=mask),
     "policy": lambda pair, mask: opdkern.nn.LinearPolicyLoss(entropy_coef=0.1, clip=(0.2, 0.3), return_stats=True)(

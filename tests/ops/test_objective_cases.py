@@ -8,7 +8,8 @@ import opdkern
 from opdkern.ops import reference
 
 RECORDED = load_cases("objectives.json")
-SKIPPED = {"teacher_topk_forward_kl": "the teacher's top k is for served teachers, which opdkern does not have yet"}
+# verl logs these beside its top-k loss. We give the clamped sum instead, and never look for the student's own top k.
+NOT_OFFERED = ("raw", "overlap_count")
 
 
 def aggregation(mask, aggregation="token-mean", dp_size=1, global_tokens=None, global_sequences=None, horizon=None):
@@ -118,6 +119,15 @@ def student_topk_reverse_kl(x, k, renormalize, **params):
     return _on_logits(x, aggregation(x["mask"], **params), top_k=k, renormalize=renormalize)
 
 
+def teacher_topk_forward_kl(x, k, logp_floor, loss_clamp, **params):
+    logits, (logprobs, ids) = x["student_logits"], x["teacher_logits"].log_softmax(-1).topk(k)
+    inputs = logits, identity(logits), ids, logprobs
+    options = {"kind": "forward_kl", "tail": "cut", "logprob_floor": logp_floor, "max_loss": loss_clamp}
+    loss = opdkern.linear_top_k_divergence(*inputs, **options, **aggregation(x["mask"], **params))
+    stats = opdkern.linear_top_k_divergence(*inputs, **options, return_stats=True)[1]
+    return {"loss": loss, "grad": gradient(loss, logits), **stats}
+
+
 def generalized_jsd(x, beta, temperature, **params):
     return _on_logits(x, aggregation(x["mask"], **params), kind="jsd", beta=beta, temperature=temperature)
 
@@ -132,8 +142,6 @@ def linear_full_divergence(x, jsd_beta, temperature):
 
 
 def run(case, device, dtype, tolerance):
-    if case["formula"] in SKIPPED:
-        pytest.skip(SKIPPED[case["formula"]])
     inputs = {}
     for name, values in RECORDED["inputs"][case["inputs"]].items():
         whole = name in ("mask", "tokens", "group")
@@ -142,6 +150,8 @@ def run(case, device, dtype, tolerance):
         )
     results = globals()[case["formula"]](inputs, **case["params"])
     for name, values in case["expected"].items():
+        if case["formula"] == "teacher_topk_forward_kl" and name in NOT_OFFERED:
+            continue
         want = torch.tensor(values, dtype=torch.float64)
         torch.testing.assert_close(
             results[name].cpu().double(),

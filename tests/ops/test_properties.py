@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from oracle import KINDS, LOSSES, TOLERANCE, check, error, peaked, quick, seeds
 
 import opdkern
-from opdkern.ops.engine.scorers import top_ids
+from opdkern.ops.engine.top_k import top_ids
 
 
 @quick

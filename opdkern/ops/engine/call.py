@@ -4,10 +4,20 @@ import torch
 from torch import Tensor
 
 from opdkern import kernels
-from opdkern.ops.engine.problem import Needs, Operands, Spec
+from opdkern.kernels.interface import Backend
+from opdkern.ops.engine.problem import TOKENS, Needs, Operands, Spec
 from opdkern.ops.engine.rows import Index
-from opdkern.ops.engine.scorers import Tiles, scorer_for
+from opdkern.ops.engine.scorers import DivergenceScorer, Scorer, Tiles, TokenScorer
 from opdkern.ops.engine.sources import Projection, given_logits, padded
+from opdkern.ops.engine.top_k import StudentTopK, TeacherTopK
+
+
+def scorer_for(backend: Backend, spec: Spec) -> Scorer:
+    if spec.kind == TOKENS:
+        return TokenScorer(backend, spec)
+    if spec.top_k is None:
+        return DivergenceScorer(backend, spec)
+    return TeacherTopK(backend, spec) if spec.tail else StudentTopK(backend, spec)
 
 
 class Call:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from opdkern import kernels
-from opdkern.ops.engine.call import Call
+from opdkern.ops.engine.call import Call, scorer_for
 from opdkern.ops.engine.problem import Needs, Operands, Spec
-from opdkern.ops.engine.rows import Index, LiveRows, checked_tokens, chunks
-from opdkern.ops.engine.scorers import Tiles, Upstream, scorer_for
+from opdkern.ops.engine.rows import Index, LiveRows, chunks
+from opdkern.ops.engine.scorers import Tiles, Upstream
 from opdkern.ops.engine.sources import as_tile, padded
+from opdkern.ops.engine.values import checked_values
 from opdkern.ops.engine.workspace import Workspace
 
 
@@ -67,9 +68,9 @@ def forward(operands: Operands, spec: Spec, needs: Needs, upstream_at: Callable[
         *(call.empty(*shape, dtype=dtype) for shape, dtype in layout),
     )
     result.bias_sum.zero_()
-    with checked_tokens(operands.tokens, operands.mask, spec.vocab) as tokens:
+    with checked_values(operands, spec.vocab) as flat:
         if live.size and call.projections:
-            _score_projected(call, live, tokens, upstream_at, result)
+            _score_projected(call, live, flat, upstream_at, result)
         elif live.size:
             for part in chunks(live.size, Workspace(call.backend, spec, []).chunk_rows(gradient=any(needs))):
                 index = live.positions(part)
@@ -82,7 +83,7 @@ def _saved(call: Call, result: Scored, part: slice) -> Tensor:
 
 
 def _score_projected(
-    call: Call, live: LiveRows, tokens: Tensor | None, upstream_at: Callable[[Index], Upstream] | None, result: Scored
+    call: Call, live: LiveRows, flat: Operands, upstream_at: Callable[[Index], Upstream] | None, result: Scored
 ) -> None:
     backend, needs, vocab, student = call.backend, call.needs, call.spec.vocab, call.projections[0]
     keep = needs.weight and keeps_logit_gradient(live.size, vocab, result.head_store)
@@ -97,7 +98,8 @@ def _score_projected(
         index = live.positions(part)
         hiddens = [projection.hidden_rows(index) for projection in call.projections]
         logits = (model.whole_rows(hidden, panels) for model, hidden in zip(call.projections, hiddens, strict=True))
-        tiles = Tiles(*logits)._replace(tokens=None if tokens is None else tokens[index])  # type: ignore[arg-type]
+        given = {name: values[index] for name in Tiles._fields[2:] if (values := getattr(flat, name)) is not None}
+        tiles = Tiles(*logits, **given)  # type: ignore[arg-type]
         if upstream_at is None:
             result.outputs[index] = call.scorer.score(tiles, _saved(call, result, part))
             continue

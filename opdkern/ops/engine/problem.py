@@ -18,6 +18,8 @@ class Operands(NamedTuple):
     teacher_bias: Tensor | None = None
     tokens: Tensor | None = None
     mask: Tensor | None = None
+    teacher_ids: Tensor | None = None  # [..., k], in place of the teacher's states and head
+    teacher_logprobs: Tensor | None = None
 
     @property
     def rows(self) -> int:
@@ -37,7 +39,10 @@ class Spec(NamedTuple):
     beta: float = 0.5
     top_k: int | None = None
     renormalize: bool = False
-    at_tokens: bool = False  # whether a divergence also gives both models' log-probs of `Operands.tokens`
+    at_tokens: bool = False  # whether a divergence also gives each model's log-probs of `Operands.tokens`
+    tail: str = ""  # "bucket" or "cut" where the top k are the teacher's
+    logprob_floor: float | None = None
+    max_loss: float | None = None
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -49,7 +54,8 @@ class Spec(NamedTuple):
         if self.kind == TOKENS:
             return "logprobs", "entropy"
         masses = () if self.top_k is None else ("student_mass", "teacher_mass")
-        return "divergence", "entropy", *masses, *(("logprobs", "teacher_logprobs") if self.at_tokens else ())
+        at_tokens = ("logprobs",) if self.tail else ("logprobs", "teacher_logprobs")
+        return "divergence", "entropy", *masses, *(at_tokens if self.at_tokens else ())
 
 
 class Needs(NamedTuple):

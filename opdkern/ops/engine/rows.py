@@ -60,28 +60,3 @@ def take_rows(tensor: Tensor, index: Index) -> Tensor:
         coordinates.append(flat % size)
         flat = flat // size
     return tensor[tuple(reversed(coordinates))]
-
-
-@contextlib.contextmanager
-def checked_tokens(tokens: Tensor | None, mask: Tensor | None, vocab: int) -> Iterator[Tensor | None]:
-    """Yields flat ids that are safe to gather, and raises if an unmasked one is out of range."""
-    if tokens is None or not tokens.numel():
-        yield None
-        return
-    tokens = (tokens if mask is None else torch.where(mask != 0, tokens, 0)).reshape(-1).long()
-    extremes = torch.stack(tokens.aminmax()).to("cpu", non_blocking=tokens.is_cuda)
-
-    def check() -> None:
-        for value in extremes.tolist():
-            if not 0 <= value < vocab:
-                raise ValueError(f"tokens must be in [0, {vocab}); got {value}. Leave padding out with mask=")
-
-    if not tokens.is_cuda:
-        check()
-        yield tokens
-        return
-    # Look only once the call's work is queued, so that the GPU never idles for the answer.
-    copied = torch.cuda.current_stream(tokens.device).record_event()
-    yield tokens.clamp(0, vocab - 1)
-    copied.synchronize()
-    check()

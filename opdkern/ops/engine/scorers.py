@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from opdkern.kernels.interface import DIVERGENCE_STATS, SOFTMAX_STATS, Backend, Logits, SoftmaxGradient, Stat
-from opdkern.kernels.portable import Pair, log_p_over_mixture, logit_values
-from opdkern.ops.engine.problem import TOKENS, Spec
+from opdkern.kernels.portable import logit_values
+from opdkern.ops.engine.problem import Spec
 
 # The loss's gradient by some rows' outputs, or a function that finds it from those outputs.
 Upstream = Tensor | Callable[[Tensor], Tensor]
@@ -21,6 +21,8 @@ class Tiles(NamedTuple):
     student: Logits
     teacher: Logits | None = None
     tokens: Tensor | None = None
+    teacher_ids: Tensor | None = None
+    teacher_logprobs: Tensor | None = None
 
 
 class Scorer(ABC):
@@ -48,16 +50,19 @@ class Scorer(ABC):
     def _values_at(self, logits: Logits, ids: Tensor) -> Tensor:
         return logit_values(logits._replace(raw=logits.raw.gather(1, ids)), self.backend.sum_dtype)
 
-    def _token_logprobs(self, tiles: Tiles, stats: Tensor, teacher_normalizer: Tensor) -> list[Tensor]:
-        """Both models' log-probs of any given tokens. The teacher's normaliser is [rows, 2]: peak and log of sum."""
-        if tiles.tokens is None or tiles.teacher is None:
+    def _token_logprobs(self, tiles: Tiles, stats: Tensor, teacher_normalizer: Tensor | None = None) -> list[Tensor]:
+        """Each model's log-probs of any given tokens. The teacher's normaliser is [rows, 2]: peak and log of sum."""
+        if tiles.tokens is None:
             return []
-        ids, (peak, log_sum) = tiles.tokens[:, None], teacher_normalizer.unbind(1)
-        teacher = (self._values_at(tiles.teacher, ids)[:, 0] - peak).clamp_(max=0) - log_sum
-        return [_logprobs(self._values_at(tiles.student, ids), ids, stats)[:, 0], teacher]
+        ids = tiles.tokens[:, None]
+        student = logprobs_at(self._values_at(tiles.student, ids), ids, stats)[:, 0]
+        if tiles.teacher is None or teacher_normalizer is None:
+            return [student]
+        peak, log_sum = teacher_normalizer.unbind(1)
+        return [student, (self._values_at(tiles.teacher, ids)[:, 0] - peak).clamp_(max=0) - log_sum]
 
 
-def _logprobs(values: Tensor, ids: Tensor, stats: Tensor) -> Tensor:
+def logprobs_at(values: Tensor, ids: Tensor, stats: Tensor) -> Tensor:
     # The kernel may round the peak's logit otherwise than torch does, so the peak is known by its id.
     gaps = (values - stats[:, Stat.PEAK, None]).clamp_(max=0)
     return gaps.masked_fill_(ids == stats[:, Stat.PEAK_INDEX, None], 0).sub_(stats[:, Stat.LOG_SUM, None])
@@ -72,7 +77,7 @@ class TokenScorer(Scorer):
         assert tiles.tokens is not None
         ids = tiles.tokens[:, None]
         self.backend.softmax_stats(tiles.student, saved)
-        logprobs = _logprobs(self._values_at(tiles.student, ids), ids, saved)
+        logprobs = logprobs_at(self._values_at(tiles.student, ids), ids, saved)
         saved[:, -2:-1], saved[:, -1:] = ids, logprobs
         return torch.cat([logprobs, saved[:, Stat.ENTROPY, None]], 1)
 
@@ -116,83 +121,3 @@ class DivergenceScorer(Scorer):
         assert isinstance(upstream, Tensor)
         self._run(tiles, saved, True, upstream[:, :1], 0, out)
         return self._outputs(tiles, saved)
-
-
-def top_ids(raw: Tensor, k: int, group: int = 16) -> Tensor:
-    """The ids of each row's k largest entries, in no order."""
-    rows, width = raw.shape
-    groups = width // group
-    if groups < 4 * k:
-        return raw.topk(k, sorted=False).indices
-    # The k largest lie in the k groups with the largest maxima, and maxima are far cheaper than a selection.
-    maxima = raw[:, : groups * group].unflatten(1, (group, groups)).amax(1)
-    members = torch.arange(0, groups * group, groups, device=raw.device)[:, None]
-    candidates = (maxima.topk(k, sorted=False).indices[:, None] + members).flatten(1)
-    leftover = torch.arange(groups * group, width, device=raw.device).expand(rows, -1)
-    candidates = torch.cat([candidates, leftover], 1)
-    return candidates.gather(1, raw.gather(1, candidates).topk(k, sorted=False).indices)
-
-
-class TopKScorer(Scorer):
-    """A divergence on the student's k likeliest tokens.
-
-    Saves the statistics, then the gradient for an upstream of 1: the coefficient of p, the ids, and the values there.
-    """
-
-    def __init__(self, backend: Backend, spec: Spec) -> None:
-        super().__init__(backend, spec)
-        assert spec.top_k is not None
-        self.k = spec.top_k
-        self.saved_width = SOFTMAX_STATS + 1 + 2 * self.k
-
-    def _parts(self, saved: Tensor) -> tuple[Tensor, ...]:
-        return saved.split([SOFTMAX_STATS, 1, self.k, self.k], 1)
-
-    def score(self, tiles: Tiles, saved: Tensor) -> Tensor:
-        assert tiles.teacher is not None
-        stats, constant, saved_ids, at_ids = self._parts(saved)
-        teacher_stats = torch.empty_like(stats)
-        self.backend.softmax_stats(tiles.student, stats)
-        self.backend.softmax_stats(tiles.teacher, teacher_stats)
-        ids = top_ids(tiles.student.raw, self.k)
-        saved_ids.copy_(ids)
-        values, teacher_values = self._values_at(tiles.student, ids), self._values_at(tiles.teacher, ids)
-        pair = Pair(_logprobs(values, ids, stats), _logprobs(teacher_values, ids, teacher_stats))
-        p, q = pair.student.exp(), pair.teacher.exp()
-
-        if self.spec.renormalize:
-            # The exact divergence over a vocabulary of k.
-            small = Tiles(Logits(values), Logits(teacher_values))
-            exact, exact_stats = DivergenceScorer(self.backend, self.spec), saved.new_empty(len(ids), DIVERGENCE_STATS)
-            divergence = exact.score_with_gradient(small, exact_stats, torch.ones_like(constant), at_ids)[:, 0]
-            constant.zero_()
-        else:
-            divergence, by_logprob = self._truncated(pair, p, q)
-            # by_logprob - p * (its sum), with the peak's own term apart, since 1 - p may be tiny there.
-            at_peak = ids == stats[:, Stat.PEAK_INDEX, None]
-            total, others = by_logprob.sum(1, keepdim=True), by_logprob.masked_fill(at_peak, 0).sum(1, keepdim=True)
-            at_ids.copy_(torch.where(at_peak, -by_logprob * pair.student.expm1() - p * others, by_logprob - p * total))
-            constant.copy_(-total)
-        at_tokens = self._token_logprobs(tiles, stats, teacher_stats[:, Stat.PEAK : Stat.LOG_SUM + 1])
-        return torch.stack([divergence, stats[:, Stat.ENTROPY], p.sum(1), q.sum(1), *at_tokens], 1)
-
-    def _truncated(self, pair: Pair, p: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
-        """The divergence's sum over the ids, and its derivative by the student's log-probs."""
-        r, beta = pair.student - pair.teacher, self.spec.beta
-        if self.spec.kind == "reverse_kl":
-            return (p * r).sum(1), p * (r + 1)
-        if self.spec.kind == "forward_kl":
-            return -(q * r).sum(1), -q
-        by_logprob = (1 - beta) * p * log_p_over_mixture(pair.bounded_log_ratio(), beta)
-        return pair.divergence_terms("jsd", beta).sum(1), by_logprob
-
-    def terms(self, saved: Tensor, upstream: Tensor) -> Terms:
-        stats, constant, ids, at_ids = self._parts(saved)
-        factor = upstream[:, :1]
-        return stats, torch.cat([constant * factor, torch.zeros_like(constant)], 1), ids, at_ids * factor
-
-
-def scorer_for(backend: Backend, spec: Spec) -> Scorer:
-    if spec.kind == TOKENS:
-        return TokenScorer(backend, spec)
-    return DivergenceScorer(backend, spec) if spec.top_k is None else TopKScorer(backend, spec)
