@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, purpose in COMMANDS.items():
         commands.add_parser(name, help=purpose, add_help=False)
     known, rest = parser.parse_known_args(argv)
+    if known.command != "train" and os.environ.get("WORLD_SIZE", "1") != "1":
+        return fail(known.command, ValueError(f"it runs in one process, but WORLD_SIZE is {os.environ['WORLD_SIZE']}"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write characters that the console lacks
     try:

@@ -2,33 +2,46 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from opdkern.cli import FAILED, fail
 from opdkern.cli.settings import parse_settings
+from opdkern.methods.coach import CoachError
+from opdkern.rollout import ranks
 from opdkern.train import Trainer, load_recipe
+from opdkern.train.folder import CONFIG
 from opdkern.train.recipe import SETTINGS
 
 
 def run(argv: Sequence[str]) -> int:
-    from opdkern.methods.coach import CoachError
-
     parser = argparse.ArgumentParser(
         prog="opdkern train",
-        usage="%(prog)s RECIPE [--output DIR] [--steps N] [--data FILE] [--SETTING VALUE ...]",
+        usage="%(prog)s RECIPE [--output DIR] [--steps N] [--data FILE] [--resume] [--dry-run] [--SETTING VALUE ...]",
         description="Run a recipe. A flag overrides the recipe, which overrides the defaults below.",
         allow_abbrev=False,
     )
+    parser.add_argument("--resume", action="store_true", help="continue the run in --output, or the latest of its name")
+    parser.add_argument("--dry-run", action="store_true", help="print the memory plan, and load no weights")
     # Only set-up errors and a failing coach are the user's to fix. Any other keeps its traceback.
     try:
         arguments, overrides = parse_settings(parser, argv, SETTINGS)
-        trainer = Trainer(load_recipe(arguments.recipe, **overrides))
+        if arguments.resume and (recipe := Path(arguments.recipe)).name == CONFIG:
+            overrides.setdefault("output", str(recipe.parent))
+        config = load_recipe(arguments.recipe, **overrides)
+        trainer = Trainer(config, resume=arguments.resume)
     except (ValueError, OSError) as error:
         return fail("train", error)
     student = trainer.pair.student
     where = f"{str(student.dtype).removeprefix('torch.')} on {student.device}; writing to {trainer.folder.path}"
-    print(f"{trainer.experiment.description}; {where}", flush=True)
+    resumed = f"\nResuming after step {trainer.progress.step}" if trainer.progress.step else ""
+    _say(f"{trainer.experiment.description}; {where}{resumed}")
     try:
-        print("\n" + trainer.run().summary())
+        _say("\n" + trainer.run().summary())
     except CoachError as error:
         return fail("train", error, FAILED)
     return 0
+
+
+def _say(text: str) -> None:
+    if ranks.index() == 0:
+        print(text, flush=True)

@@ -4,15 +4,16 @@ student: HuggingFaceTB/SmolLM2-135M-Instruct
 
 environment:
   name: trail
+  options: {verbs: 2, min_length: 2, max_length: 4, mistakes: 1} # with three verbs, wins are too rare to learn from
   workers: 1
 
 # The scripted player acts at random, so this teaches the reply's format and nothing about the game.
 imitation:
   updates: 10
-  turns: 24
+  turns: 32
 
 steps: 8
-batch_size: 16
+batch_size: 12
 samples_per_prompt: 8
 micro_batch_tokens: 16384 # the game's turns repeat, and what they share is read once
 

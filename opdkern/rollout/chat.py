@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from opdkern.rollout import ranks
 from opdkern.rollout.types import Sampler
 from opdkern.tasks.encoding import PromptEncoder
 from opdkern.tasks.prompts import Message, Prompt
@@ -52,7 +53,8 @@ class LocalChat(ABC):
         fitting = {i: prompt for i, prompt in enumerate(prompts) if limit is None or len(prompt.ids) <= limit}
         # Seeded by the requests, so that replies depend neither on earlier calls nor on the student's generator.
         seed = random.Random(f"{self.seed}/{[prompt.ids for prompt in prompts]}").getrandbits(31)
-        replies = dict(zip(fitting, self.generate(list(fitting.values()), seed), strict=True)) if fitting else {}
+        answers = ranks.spread(lambda share: self.generate(share, seed + ranks.index()), list(fitting.values()))
+        replies = dict(zip(fitting, answers, strict=True))
         overlong = Reply.failure(f"the request is over {limit} tokens, the coach's context less coach.max_tokens")
         return [replies.get(index, overlong).as_future() for index in range(len(prompts))]
 

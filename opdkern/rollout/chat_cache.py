@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from opdkern.rollout import ranks
 from opdkern.rollout.chat import ChatClient, Reply
 from opdkern.tasks.prompts import Message
 
@@ -45,9 +46,11 @@ class CachedChat:
         self._lock = threading.Lock()
 
     def keep_in(self, path: Path) -> None:
-        """Write the replies so far to this file, and each new one as it arrives."""
-        self._path = path
-        self._write(self._replies)
+        """Take the replies that this file has, and add the others to it, now and as they arrive."""
+        kept = ranks.on_first(lambda: read_replies(path) if path.exists() else {})
+        self._path = path if ranks.index() == 0 else None
+        self._write({key: reply for key, reply in self._replies.items() if key not in kept})
+        self._replies |= kept
 
     def submit(self, requests: Sequence[list[Message]]) -> list[Future[Reply]]:
         keys = [self._key(messages) for messages in requests]

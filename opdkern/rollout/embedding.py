@@ -13,6 +13,8 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from opdkern.rollout import ranks
+
 _MAX_TOKENS = 4096
 _BATCH_TOKENS = 16384
 _POOLINGS = {
@@ -51,10 +53,13 @@ class SentenceEncoder:
         ids: list[list[int]] = [encode(text) if text else [] for text in row_of]
         vectors = torch.zeros(len(ids), self.module.config.hidden_size, device=self.module.device)
         waiting = sorted((row for row in row_of.values() if ids[row]), key=lambda row: -len(ids[row]))
+        batches = []
         while waiting:
-            count = _BATCH_TOKENS // len(ids[waiting[0]])
-            rows, waiting = waiting[:count], waiting[count:]
-            vectors[rows] = self._embed([ids[row] for row in rows])
+            batches.append(waiting[: _BATCH_TOKENS // len(ids[waiting[0]])])
+            del waiting[: len(batches[-1])]
+        found = ranks.spread(lambda share: [self._embed([ids[row] for row in rows]).cpu() for rows in share], batches)
+        for rows, embedded in zip(batches, found, strict=True):
+            vectors[rows] = embedded.to(vectors.device)
         return vectors[[row_of[text] for text in collapsed]]
 
     def _embed(self, ids: list[list[int]]) -> Tensor:

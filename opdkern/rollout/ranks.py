@@ -37,13 +37,13 @@ def spread(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[I
 
 
 def on_first(work: Callable[[], Result]) -> Result:
-    """`work()` on rank 0 alone. Every rank gets its result, or its `ValueError` or `OSError`."""
+    """`work()` on rank 0 alone. Every rank gets its result, or its exception."""
     result: Any = None
     failure = None
     if index() == 0:
         try:
             result = work()
-        except (ValueError, OSError) as error:
+        except Exception as error:
             failure = error
     result, failure = gather((result, failure))[0]
     if failure:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -23,15 +25,15 @@ class StudentSampler:
     engine: Engine
     max_tokens: int
     temperature: float
+    alone: bool = False  # for callers that wake the engine and share out the work themselves
 
     def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
+        options: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        sample = partial(self.engine.sample, seed=seed ^ ranks.index() << 20, **options)
+        if self.alone:
+            return sample(prompts)
         self.engine.wake()
-        return ranks.spread(lambda share: self.on_this_rank(share, seed), prompts)
-
-    def on_this_rank(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
-        """For callers that wake the engine and share out the work themselves."""
-        seed ^= ranks.index() << 40
-        return self.engine.sample(prompts, seed, max_tokens=self.max_tokens, temperature=self.temperature)
+        return ranks.spread(sample, prompts)
 
 
 @dataclass
@@ -41,7 +43,6 @@ class TransformersEngine:
     student: LanguageModel
     stop_ids: Collection[int]
     batch_size: int
-    exact = True
     _awake: LanguageModel | None = None
 
     def wake(self) -> None:

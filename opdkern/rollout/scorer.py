@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import opdkern
+from opdkern.rollout import ranks
 from opdkern.rollout.model import LanguageModel
 from opdkern.rollout.prefixes import Ids, shared_hidden
 from opdkern.rollout.types import Rollout
@@ -26,16 +27,22 @@ class SharedPrefixScorer:
     @torch.no_grad()
     def logprobs(self, rollouts: Sequence[Rollout], temperature: float) -> list[Tensor]:
         distinct = {_key(rollout): rollout for rollout in rollouts}
-        scores: dict[tuple[Ids, Ids], Tensor] = {}
-        with self.model.autocast():
-            # Sorted by their ids, prompts that open alike are neighbours.
-            for group in self._groups([distinct[key] for key in sorted(distinct)]):
-                tokens = torch.tensor([t for rollout in group for t in rollout.response], device=self.model.device)
-                hidden = shared_hidden(self.model.module, group)
-                logprobs = opdkern.linear_logprobs(hidden, self.model.head, tokens, temperature=temperature)
-                parts = logprobs.split([len(rollout.response) for rollout in group])
-                scores.update(zip(map(_key, group), parts, strict=True))
+        # Ranks make different numbers of passes, so they cannot gather a sharded model's layers together.
+        model = self.model.inference_copy() if self.model.sharded else self.model
+        keys = sorted(distinct)  # prompts that open alike are then neighbours
+        found = ranks.spread(lambda share: self._score(model, [distinct[key] for key in share], temperature), keys)
+        scores = dict(zip(keys, found, strict=True))
         return [scores[_key(rollout)] for rollout in rollouts]
+
+    def _score(self, model: LanguageModel, rollouts: Sequence[Rollout], temperature: float) -> list[Tensor]:
+        scores: list[Tensor] = []
+        with model.autocast():
+            for group in self._groups(rollouts):
+                tokens = torch.tensor([t for rollout in group for t in rollout.response], device=model.device)
+                hidden = shared_hidden(model.module, group)
+                logprobs = opdkern.linear_logprobs(hidden, model.head, tokens, temperature=temperature)
+                scores += logprobs.cpu().split([len(rollout.response) for rollout in group])
+        return scores
 
     def _groups(self, rollouts: Sequence[Rollout]) -> Iterator[list[Rollout]]:
         """Runs of rollouts whose cache fits the budget. A prompt's responses part only if they alone exceed it."""

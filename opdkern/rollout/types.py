@@ -45,8 +45,6 @@ class Trace:
 class Engine(Protocol):
     """Samples from the student. All ranks call `wake` and `sleep` together, and `sample` on their own."""
 
-    exact: bool  # whether it runs the very model that is trained, so that its log-probs need no correction
-
     def wake(self) -> None:
         """Take the student's current weights, and forget whatever came from older ones. Does nothing if awake."""
 

@@ -35,6 +35,6 @@ __all__ = [
 ]
 
 
-def train(recipe: str | Path, /, **overrides: Any) -> Result:
+def train(recipe: str | Path, /, *, resume: bool = False, **overrides: Any) -> Result:
     """Run a shipped recipe or a YAML file, as `opdkern train` does."""
-    return Trainer(load_recipe(recipe, **overrides)).run()
+    return Trainer(load_recipe(recipe, **overrides), resume=resume).run()

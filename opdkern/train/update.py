@@ -8,6 +8,7 @@ from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from opdkern.methods import Method
 from opdkern.methods.base import Stats
@@ -65,10 +66,10 @@ class Optimizer:
         self.config = config
         self.steps = steps
         self.skipped = 0
-        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in self.parameters.values() if p.ndim > 1], "weight_decay": config.weight_decay},
+            {"params": [p for p in self.parameters.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self.adamw = torch.optim.AdamW(groups, betas=config.betas, fused=True)
 
@@ -81,15 +82,31 @@ class Optimizer:
             return self.config.lr * (self.steps - step + 1) / (self.steps - warmup)
         return self.config.lr
 
+    @torch.no_grad()
     def step(self, step: int) -> dict[str, float]:
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        gradients = [_local(weight.grad) for weight in self.parameters.values() if weight.grad is not None]
+        norm = math.hypot(*ranks.gather(torch.nn.utils.get_total_norm(gradients).item()))
         if math.isfinite(norm):
             if self.config.max_grad_norm is not None and norm > self.config.max_grad_norm:
-                torch.nn.utils.clip_grads_with_norm_(self.parameters, self.config.max_grad_norm, norm)
+                torch._foreach_mul_(gradients, self.config.max_grad_norm / norm)
             for group in self.adamw.param_groups:
                 group["lr"] = self.rate(step)
             self.adamw.step()
         else:
             self.skipped += 1
         self.adamw.zero_grad()
-        return {"grad_norm": norm.item(), "lr": self.rate(step)}
+        return {"grad_norm": norm, "lr": self.rate(step)}
+
+    def state(self) -> dict[str, Tensor]:
+        """AdamW's tensors by name, to save or to load into. A weight that has had no update gets its zeros now."""
+        tensors = {}
+        for name, weight in self.parameters.items():
+            if not (state := self.adamw.state[weight]):
+                state["step"] = torch.zeros((), device=weight.device)
+                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+            tensors |= {f"{name}.{kind}": tensor for kind, tensor in state.items()}
+        return tensors
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

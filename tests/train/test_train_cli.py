@@ -58,9 +58,9 @@ def test_a_mistyped_recipe_name(capsys):
     assert "did you mean opd-demo?" in capsys.readouterr().err
 
 
-def test_several_processes_are_refused(recipe, no_weights, monkeypatch, capsys):
+def test_only_training_runs_in_several_processes(recipe, no_weights, monkeypatch, capsys):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert main(["train", str(recipe)]) == 2
+    assert main(["eval", str(recipe)]) == 2
     assert "WORLD_SIZE is 2" in capsys.readouterr().err
 
 

@@ -177,7 +177,8 @@ def test_a_checkpoint_without_a_head_is_refused(make_trainer):
 
 def test_the_run_folder(recipe):
     folder = train(recipe, steps=5, eval={"every": 2, "prompts": 3}).folder
-    assert {path.name for path in folder.iterdir()} == {"config.yaml", "metrics.jsonl", "samples.jsonl", "model"}
+    names = {"config.yaml", "metrics.jsonl", "samples.jsonl", "tokens.jsonl", "checkpoints", "model"}
+    assert {path.name for path in folder.glob("[!.]*")} == names
     metrics = read_jsonl(folder / "metrics.jsonl")
     assert [row["step"] for row in metrics] == [0, 1, 2, 3, 4, 5]
     assert [row["step"] for row in metrics if "eval/kl" in row] == [0, 2, 4, 5]

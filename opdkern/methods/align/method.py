@@ -56,7 +56,7 @@ class AlignOPSD:
             with credit.timing("match"):
                 credit.matches = self.matcher(turns)
         with credit.timing("score"):
-            plain = [Rollout(turn.prompt, turn.response, turn.stopped) for turn in turns]
+            plain = [Rollout(turn.prompt, turn.response, turn.stopped, turn.notes) for turn in turns]
             needed = (scored | self.several_updates).tolist()
             logprobs = self._score(self.scorer, [r if need else None for r, need in zip(plain, needed, strict=True)])[0]
             teacher = self._score(self.scorer, self._privileged(scored))
@@ -80,7 +80,7 @@ class AlignOPSD:
                     return_stats=True,
                     **self.credit_options,
                 )
-        parts = {name: values.split(counts) for name, values in notes.items()}
+        parts = {name: values.cpu().split(counts) for name, values in notes.items()}
         row_of = {turn.position: row for row, turn in enumerate(turns)}
         rows = [row_of[turn.position] for turn in given]
         return [plain[row].with_notes(**{name: part[row] for name, part in parts.items()}) for row in rows]
@@ -88,9 +88,14 @@ class AlignOPSD:
     def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
         loss, stats = self.policy(batch, hidden, head, weights)
         ratios = ("clip_fraction", "dual_clip_fraction", "approx_kl") if self.several_updates else ()
-        logged = {name: stats[name] for name in ("entropy", "ref_kl", *ratios) if name in stats}
+        logged = {
+            name: stats[name]
+            for name in ("entropy", "ref_kl", "sampler_gap", "importance_weights", *ratios)
+            if name in stats
+        }
         if self.distillation:
-            loss = loss + self.distillation(batch, hidden, head, weights, self.policy.temperature)
+            corrected = weights * stats.get("importance_weights", 1)
+            loss = loss + self.distillation(batch, hidden, head, corrected, self.policy.temperature)
             logged["teacher_gap"] = batch.note("teacher_logprobs") - stats["logprobs"]
         return loss, logged
 

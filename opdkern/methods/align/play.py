@@ -42,6 +42,7 @@ class Player:
                         rollout.prompt,
                         rollout.response,
                         rollout.stopped,
+                        rollout.notes,
                         teacher_prompt=self.prompts.teacher(rollout.prompt, hints(turn.skills)),
                         position=(task, slot, index),
                         reward=episode.reward,

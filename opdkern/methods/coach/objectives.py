@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -35,15 +34,10 @@ class CoachedOPD:
         return [*taught, *(self.general.annotate(others) if self.general else ())]
 
     def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
-        total, parts, end = hidden.new_zeros((), dtype=torch.float32), [], 0
-        for coached, rollouts in groupby(batch.rollouts, lambda rollout: isinstance(rollout, Coached)):
-            method, part = self.advised if coached else self.general, Batch.of(list(rollouts), hidden.device)
-            assert method is not None
-            start, end = end, end + len(part.tokens)
-            loss, stats = method.loss(part, hidden[start:end], head, weights[start:end])
-            total = total + loss
-            parts.append({name: values.expand(end - start) for name, values in stats.items()})
-        return total, {name: torch.cat([stats[name] for stats in parts]) for name in parts[0]}
+        # A micro-batch holds rollouts of one class.
+        method = self.advised if isinstance(batch.rollouts[0], Coached) else self.general
+        assert method is not None
+        return method.loss(batch, hidden, head, weights)
 
 
 @dataclass(frozen=True)
@@ -73,4 +67,5 @@ class RubricGRPO:
 
     def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
         loss, stats = self.policy_loss(batch, hidden, head, weights)
-        return loss, {name: stats[name] for name in ("entropy", *(["ref_kl"] if self.reference else []))}
+        logged = "entropy", "ref_kl", "sampler_gap", "importance_weights"
+        return loss, {name: stats[name] for name in logged if name in stats}

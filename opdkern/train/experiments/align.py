@@ -4,9 +4,9 @@ import logging
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
-from itertools import chain
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any
 
@@ -16,11 +16,11 @@ from tqdm.auto import trange
 from opdkern.methods.align.diagnostics import diagnose
 from opdkern.methods.align.matching import Matcher
 from opdkern.methods.align.method import AlignOPSD
-from opdkern.methods.align.play import Player
+from opdkern.methods.align.play import Played, Player
 from opdkern.methods.align.supervision import Imitation, SelfDistillation
 from opdkern.methods.align.turns import PlayedTurn, TurnPrompts
 from opdkern.methods.policy import PolicyLoss
-from opdkern.rollout import Rollout, StudentSampler
+from opdkern.rollout import Rollout, StudentSampler, ranks
 from opdkern.rollout.embedding import SentenceEncoder
 from opdkern.rollout.scorer import SharedPrefixScorer
 from opdkern.tasks.environments import EnvironmentPool, Episode, check_failures
@@ -50,27 +50,31 @@ class AlignExperiment(Experiment):
         encoder = SentenceEncoder(config.matching.encoder or ENCODER) if checks.uses_matching(config) else None
 
         super().__init__(config, vocabulary)
-        self.pair.student.shares_prefixes = True
+        # Both of these run each layer once for a micro-batch, and sharing takes up to three passes through a cache.
+        self.pair.student.shares_prefixes = not (self.pair.student.sharded or config.memory.activation_checkpointing)
         self.method = self._method(encoder)
         self._batches = shuffled_batches(self.tasks, config.batch_size, config.seed)
         self._step = 0
+        self._take_reference()
         self.description = (
             f"{config.student} plays {config.environment.name}\n"
             f"{len(self.tasks)} tasks and {len(self.held_out)} held out; {config.credit.allocation} credit"
         )
 
-    def start(self, folder: RunFolder) -> None:
+    def start(self, folder: RunFolder, steps_done: int = 0) -> None:
         super().start(folder)
-        if self.config.imitation.updates:
+        self._batches, self._step = islice(self._batches, steps_done, None), steps_done
+        if self.config.imitation.updates and not steps_done:
             self._imitate()
-        # Only now, or the KL term would undo the warm-up.
-        if self.config.policy.kl_coef:
-            self.method.reference = SharedPrefixScorer(self.pair.student.frozen_copy(), self.config.micro_batch_tokens)
+            self._take_reference()  # or the KL term would undo the warm-up
+
+    def training_data(self) -> Iterable[object]:
+        return self.tasks
 
     def sample(self, step: int, seed: int) -> list[Rollout]:
         config, self._step = self.config, step
         tasks = [task for task in next(self._batches) for _ in range(config.samples_per_prompt)]
-        played = self.player.play(tasks, self.sampler, seed)
+        played = self._play(tasks, self._sampler(), seed)
         self.episodes = list(played)
         turns = self.player.turns(played, config.samples_per_prompt)
         self._report_failures(self.episodes, "train", anything_left=bool(turns))
@@ -90,7 +94,7 @@ class AlignExperiment(Experiment):
     def evaluate(self, seed: int) -> Evaluation | None:
         if not self.held_out:
             return None
-        played = self.player.play(self.held_out, self._sampler(temperature=self.config.agent.eval_temperature), seed)
+        played = self._play(self.held_out, self._sampler(temperature=self.config.agent.eval_temperature), seed)
         self._report_failures(list(played), "eval")
         return records.evaluation_of(played)
 
@@ -115,6 +119,18 @@ class AlignExperiment(Experiment):
             distillation=SelfDistillation(**asdict(config.distill)) if config.distill.kind else None,
         )
 
+    def _take_reference(self) -> None:
+        if self.config.policy.kl_coef:
+            reference = self.pair.student.frozen_copy()
+            self.method.reference = SharedPrefixScorer(reference, self.config.micro_batch_tokens)
+            self.snapshot = reference if self.config.imitation.updates else None
+
+    def _play(self, tasks: Sequence[str], sampler: StudentSampler, seed: int) -> Played:
+        """Each rank plays some of the episodes, in environments of its own."""
+        self.engine.wake()
+        alone = replace(sampler, alone=True)
+        return dict(ranks.spread(lambda share: [*self.player.play(share, alone, seed).items()], tasks))
+
     def _sampler(self, **changes: Any) -> StudentSampler:
         sampling = self.config.sampling
         return replace(StudentSampler(self.engine, sampling.max_tokens, sampling.temperature), **changes)
@@ -123,15 +139,14 @@ class AlignExperiment(Experiment):
     def _imitate(self) -> None:
         config, student, size = self.config, self.pair.student, self.config.imitation.turns
         steps, tasks = config.imitation.updates, chain.from_iterable(shuffled_batches(self.tasks, 1, config.seed))
-        rollouts = self.player.demonstrations(
-            tasks, steps * size, config.imitation.error_rate, self.pair.stop_ids[:1], config.seed
-        )
+        options = steps * size, config.imitation.error_rate, self.pair.stop_ids[:1], config.seed
+        rollouts = ranks.on_first(lambda: self.player.demonstrations(tasks, *options))
         settings = replace(config.optimizer, lr=config.imitation.rate, schedule="linear", warmup_steps=0)
         optimizer = Optimizer(student.module, settings, steps)
-        for step in trange(1, steps + 1, desc="imitation", unit="step", leave=False):
+        for step in trange(1, steps + 1, desc="imitation", unit="step", leave=False, disable=ranks.index() > 0):
             batch = rollouts[(step - 1) * size : step * size]
             metrics = accumulate(student, Imitation(), batch, config.micro_batch_tokens)
-            self.folder.log("imitation", step, [metrics | optimizer.step(step)])
+            self.folder.log("imitation", 0, [{"update": step} | metrics | optimizer.step(step)])
 
     def _in_mini_batches(self, turns: Sequence[PlayedTurn], seed: int) -> list[Rollout]:
         """Shuffled into mini-batches of even size, within which like prompts are neighbours and can share a prefix."""

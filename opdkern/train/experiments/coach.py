@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from itertools import islice
 from statistics import fmean
 
 from opdkern.methods.coach import CoachedOPD, Review, RubricGRPO
 from opdkern.methods.policy import PolicyLoss
-from opdkern.rollout import LanguageModel, LocalTeacher, Rollout
+from opdkern.rollout import LanguageModel, LocalTeacher, Rollout, ranks
 from opdkern.rollout.chat_cache import CachedChat
 from opdkern.tasks.prompts import Prompt, shuffled_batches
 from opdkern.train.config import Config
@@ -54,9 +55,10 @@ class CoachExperiment(PromptExperiment):
                 LocalTeacher(self._initial_student, config.micro_batch_tokens) if config.policy.kl_coef else None
             )
             self.method = RubricGRPO(PolicyLoss(config.sampling.temperature, **asdict(config.policy)), reference)
+        elif config.feedback.refresh_every:
+            self._refresh()
         else:
             self._learn_from(self.pair.teacher or self._initial_student)
-        vars(self).pop("_initial_student", None)  # its users hold it now; a refreshed teacher can then free it
 
         source = f"{config.coach.model or 'its first self'} as coach" if self.feedback.reviewer else "no coach"
         self.description = (
@@ -64,13 +66,18 @@ class CoachExperiment(PromptExperiment):
             f"{len(self.prompts)} prompts and {len(self.held_out)} held out"
         )
 
-    def start(self, folder: RunFolder) -> None:
-        super().start(folder)
+    def start(self, folder: RunFolder, steps_done: int = 0) -> None:
+        super().start(folder, steps_done)
+        if self._general_batches:
+            self._general_batches = islice(self._general_batches, steps_done, None)
         if self.has_coach:
             self.feedback.chat.keep_in(folder.path / coach_clients.REPLIES)
 
     def sample(self, step: int, seed: int) -> list[Rollout]:
-        feedback, size = self.feedback, self.config.sampling.batch_size
+        # Here and not after a step, whose evaluation would then measure the student against itself.
+        if (every := self.config.feedback.refresh_every) and step > 1 and (step - 1) % every == 0:
+            self._refresh()
+        feedback, size = self.feedback, self.config.sampling.batch_size * ranks.size()
         sent = feedback.chat.sent if feedback.reviewer else 0
         prompts = self._repeated(sorted(next(self._batches), key=lambda prompt: len(prompt.ids)))
         # The coach gets each decoding batch at once, and reviews it while the next ones are sampled.
@@ -94,11 +101,6 @@ class CoachExperiment(PromptExperiment):
         return [*(outcome.rollout for outcome in outcomes), *general]
 
     def finish_step(self, step: int) -> dict[str, float]:
-        every = self.config.feedback.refresh_every
-        # Not after the last step, whose evaluation would then measure the student against itself.
-        if every and step % every == 0 and step < self.config.steps:
-            del self.teacher, self.method  # frees the old copy first
-            self._learn_from(self.pair.student.frozen_copy())
         return self._metrics
 
     def evaluate(self, seed: int) -> Evaluation | None:
@@ -123,6 +125,10 @@ class CoachExperiment(PromptExperiment):
     def _initial_student(self) -> LanguageModel:
         """One frozen copy for all who need it: teacher, coach, general prompts and KL penalty."""
         return self.pair.student.frozen_copy()
+
+    def _refresh(self) -> None:
+        self.snapshot = self.pair.student.frozen_copy()
+        self._learn_from(self.snapshot)
 
     def _learn_from(self, teacher: LanguageModel) -> None:
         self.teacher = teacher

@@ -16,7 +16,7 @@ from opdkern.rollout.chat_cache import read_replies
 from opdkern.tasks.encoding import PromptEncoder
 from opdkern.train.config import Config
 from opdkern.train.hardware import choose_device, choose_dtype
-from opdkern.train.loading import load_part, load_weights
+from opdkern.train.loading import load_frozen, load_part
 from opdkern.train.pair import declared_stop_ids
 
 REPLIES = "replies.jsonl"
@@ -79,7 +79,7 @@ def open_client(config: Config, initial_student: Callable[[], LanguageModel] | N
     else:
         device = choose_device(config.device)
         dtype = choose_dtype(config.precision, device)
-        model = LanguageModel(load_weights(config, _role(config), dtype).to(device), vocab_size, dtype)
+        model = load_frozen(config, _role(config), vocab_size, device, dtype)
     stop_ids = declared_stop_ids(model, encoder.tokenizer.eos_token_id)
     temperature = max(coach.temperature, 1e-4)  # as good as greedy, without dividing by zero
     sampler = TransformersSampler(model, stop_ids, coach.max_tokens, temperature, coach.concurrency)

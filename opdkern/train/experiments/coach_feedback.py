@@ -11,7 +11,7 @@ import jinja2
 
 from opdkern.methods.coach import Coached, FailureWatch, Review, Reviewer, TeacherPrompts
 from opdkern.methods.coach.templates import GENERAL_RUBRICS, quote
-from opdkern.rollout import Rollout
+from opdkern.rollout import Rollout, ranks
 from opdkern.rollout.chat import Reply
 from opdkern.rollout.chat_cache import CachedChat
 from opdkern.tasks.guidance import Context, as_context, rubrics_of
@@ -41,6 +41,7 @@ class Feedback:
         self.reviewer = None if self.kind in ("rubrics", "context") else load_reviewer(config, self.kind)
         # Evaluation asks every variant's coach the same question, so that their scores can be compared.
         self.grader = load_reviewer(config, "score") if self.kind != "context" and config.eval.prompts else None
+        self.served = config.coach.url is not None
         self.watch = FailureWatch(config.coach.max_failures)
         self.shared_context = load_context(config)
         if self.kind != "score":
@@ -53,15 +54,15 @@ class Feedback:
             logger.warning("%d of %d prompts have no rubrics and get general ones; %s.", bare, len(rows), hint)
 
     def ask(self, rollouts: Sequence[Rollout], reviewer: Reviewer | None) -> list[Future[Reply]]:
-        """Starts the reviews. A server works on them while the caller goes on."""
-        if reviewer is None:
+        """Starts the reviews. A server gets them from rank 0, and works on them while the caller goes on."""
+        if reviewer is None or (self.served and ranks.index() > 0):
             return []
         return self.chat.submit(
             [reviewer.request(r.prompt.messages, r.text(self.tokenizer), _rubrics(r.prompt)) for r in rollouts]
         )
 
     def reviews(self, pending: Sequence[Future[Reply]], reviewer: Reviewer) -> list[Review]:
-        return self.watch.collect(reviewer.read(future.result()) for future in pending)
+        return ranks.on_first(lambda: self.watch.collect(reviewer.read(future.result()) for future in pending))
 
     def attach(self, rollouts: Sequence[Rollout], pending: Sequence[Future[Reply]]) -> list[Outcome]:
         reviews = self.reviews(pending, self.reviewer) if self.reviewer else [Review()] * len(rollouts)
