@@ -11,10 +11,13 @@ from opdkern.train.schema import alternatives, default_of, describe
 
 
 def parse_settings(
-    parser: argparse.ArgumentParser, argv: Sequence[str], keys: Collection[str]
+    parser: argparse.ArgumentParser, argv: Sequence[str], keys: Collection[str], recipes: str | None = None
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The parser's own arguments with `recipe`, and the settings that were given, out of `keys`."""
-    parser.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(SHIPPED)}")
+    """The parser's own arguments with `recipe`, and the settings that were given, out of `keys`.
+
+    `recipes` is argparse's `nargs`, for a command that does not take exactly one.
+    """
+    parser.add_argument("recipe", metavar="RECIPE", nargs=recipes, help=f"a YAML file, or one of: {', '.join(SHIPPED)}")
     own_flags = {flag for action in parser._actions for flag in action.option_strings}
     for key in keys:
         spec = SETTINGS[key]
@@ -28,7 +31,11 @@ def parse_settings(
     for word in argv:
         flag, equals, value = word.partition("=")
         if flag.startswith("--") and flag not in own_flags:
-            check_name(name := flag[2:].replace("-", "_"))
+            if (name := flag[2:].replace("-", "_")) not in keys:
+                if f"{flag}s" in own_flags:
+                    raise ValueError(f"unknown flag {flag}; did you mean {flag}s?")
+                check_name(name)
+                raise ValueError(f"{name} has no effect on this command")
             word = f"--{name}{equals}{value}"
         words.append(word)
 

@@ -1,1 +1,1 @@
-"""What the student is asked: prompt files and their encoding."""
+"""What the student is asked: prompts, their encoding, and the grading of responses."""

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from opdkern.tasks.prompts import Message, Prompt, check_messages
+from opdkern.tasks.columns import Message, as_messages
+from opdkern.tasks.prompts import Prompt
 
 Context = str | list[Message]
 RUBRIC_KEYS = ("rubrics", "rubric_list_string")  # the second is the Coach paper's release
@@ -26,10 +27,9 @@ def as_context(value: Any, place: str) -> Context:
     if all(isinstance(item, str) for item in value):
         return "\n".join(f"- {lesson.strip()}" for lesson in value if lesson.strip())
     try:
-        check_messages(value)
+        return as_messages(value)
     except ValueError as error:
         raise ValueError(f"{place}: in the context, {error}") from None
-    return value
 
 
 def _rubric_line(item: Any, place: str) -> str:

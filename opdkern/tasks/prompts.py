@@ -1,17 +1,18 @@
-"""Read prompt files, hold some prompts out, and deal the rest into batches."""
+"""Read prompts, hold some out, and deal the rest into batches."""
 
-import json
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib.util import find_spec
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-Message = dict[str, Any]
+from opdkern.tasks.columns import Columns, Message, tidied
+from opdkern.tasks.sources import SPREADSHEETS, read_source
+
 Item = TypeVar("Item")
-ROLES = ("system", "developer", "user", "assistant", "tool")
+_NUMBER_WITH_COMMA = re.compile(r"-?\d[\d. ]*,\d+")
 
 
 @dataclass(frozen=True)
@@ -20,74 +21,38 @@ class Prompt:
     place: str = ""  # file and line, for error messages
     ids: tuple[int, ...] = ()  # filled in once a tokenizer is at hand
     fields: Mapping[str, Any] = field(default_factory=dict)  # the whole row, for its rubrics or context
+    answer: Any = None  # the reference, as the row has it
 
 
-def read_prompts(path: str | Path) -> list[Prompt]:
-    """Read a `.txt` or `.jsonl` file with one prompt a line, or a `.parquet` table. Blank lines are skipped."""
-    suffix = Path(path).suffix.lower()
-    if suffix not in (".jsonl", ".txt", ".parquet"):
-        raise ValueError(f"{path}: a prompt file must end in .jsonl or .txt, or be a .parquet table")
-    if suffix == ".parquet":
-        rows = {f"{path}, row {number}": row for number, row in enumerate(_read_table(path), start=1)}
-    else:
-        lines = enumerate(read_text(path).split("\n"), start=1)
-        rows = {f"{path}, line {number}": line.strip() for number, line in lines if line.strip()}
-
-    prompts = []
-    for place, row in rows.items():
+def read_prompts(source: str | Path, columns: Columns | None = None) -> list[Prompt]:
+    """Read a file, a folder from `save_to_disk`, or `hf:OWNER/NAME:SPLIT`. Blank rows are skipped."""
+    columns, prompts = columns or Columns(), []
+    typed_answers = columns.graded and Path(source).suffix.lower() in SPREADSHEETS
+    for place, row in read_source(str(source), columns):
         try:
-            row = json.loads(row) if suffix == ".jsonl" else row
-            prompts.append(Prompt(messages_of(row), place, fields=row if isinstance(row, dict) else {}))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{place}: not one JSON value a line ({error.msg}, column {error.colno})") from None
+            fields = tidied(row) if isinstance(row, dict) else {}
+            prompt = Prompt(columns.messages_of(fields or row), place, fields=fields, answer=columns.answer_of(fields))
+            if typed_answers and _NUMBER_WITH_COMMA.fullmatch(str(prompt.answer)):
+                raise ValueError(
+                    f"the comma in the answer {prompt.answer!r} may mark decimals, thousands or a list; "
+                    "write these as 1.5, 1500 or 1, 5"
+                )
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
+        prompts.append(prompt)
     if not prompts:
-        raise ValueError(f"{path} holds no prompts")
+        raise ValueError(f"{source} holds no prompts")
     return prompts
 
 
-def read_text(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
-
-
-def _read_table(path: str | Path) -> list[Any]:
-    if find_spec("pyarrow") is None:
-        raise ValueError(f"{path}: reading Parquet needs pyarrow: pip install 'opdkern[coach]'")
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.ParquetFile(path).read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
-
-
-def check_messages(messages: list[Any]) -> None:
-    for message in messages:
-        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            raise ValueError(f"a message needs text under 'role' and 'content', got {message!r}")
-        if message["role"] not in ROLES:  # a template would silently print it, or leave the message out
-            raise ValueError(f"role must be one of {', '.join(ROLES)}, got {message['role']!r}")
-
-
-def messages_of(row: Any) -> list[Message]:
-    if isinstance(row, dict):
-        if "prompt" not in row and "messages" not in row:
-            raise ValueError(f"expected a 'prompt' or 'messages' key, found {list(row)}")
-        row = row["prompt" if "prompt" in row else "messages"]
-    if isinstance(row, str):
-        row = [{"role": "user", "content": row}]
-    if not isinstance(row, list):
-        raise ValueError(f"a prompt must be text or a list of messages, got {row!r}")
-    check_messages(row)
-    # Supervised data sets end with a reference answer. Here the student writes its own.
-    messages = row[:-1] if row and row[-1]["role"] == "assistant" else row
-    if not messages or not messages[-1]["content"].strip():
-        raise ValueError("the prompt is empty")
-    return messages
+def with_instructions(prompt: Prompt, system: str | None, suffix: str | None) -> Prompt:
+    """With a system message unless it has its own, and with a line added to its last message."""
+    messages = list(prompt.messages)
+    if suffix:
+        messages[-1] = messages[-1] | {"content": f"{messages[-1]['content']}\n{suffix}"}
+    if system and messages[0]["role"] not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": system})
+    return replace(prompt, messages=messages)
 
 
 def choose_held_out(prompts: Sequence[Prompt], count: int) -> list[Prompt]:

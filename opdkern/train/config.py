@@ -1,5 +1,6 @@
 """Every setting of a run."""
 
+import random
 from dataclasses import MISSING, asdict, dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
@@ -22,6 +23,8 @@ class PromptConfig(Settings):
     template: Literal["auto", "teacher", "plain"] = setting(
         "auto", "whose chat template; auto is the student's, or else the teacher's"
     )
+    system: str | None = setting(None, "system message for prompts that have none")
+    suffix: str | None = setting(None, "a line to add to each prompt, such as how to mark the answer")
     template_options: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "variables for the template, such as {enable_thinking: false}"}
     )
@@ -99,10 +102,12 @@ class OptimizerConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Config(AlignSections, CoachSections, EvalSections, MonitorSections, ScaleSections, ServingSections):
-    method: Literal["opd", "coach", "align"] = setting("opd", "distillation, LLM-as-a-Coach or AlignOPSD")
+    method: Literal["opd", "grpo", "coach", "align"] = setting(
+        "opd", "distillation, task reward alone, LLM-as-a-Coach or AlignOPSD"
+    )
     student: str = setting(MISSING, "model to train: a Hugging Face name or a folder", path=True)
     teacher: str | None = setting(None, "model to learn from; it must share the student's tokenizer", path=True)
-    data: str | None = setting(None, "prompt file, .jsonl or .txt", path=True)
+    data: str | None = setting(None, "prompt file, or hf:OWNER/NAME:SPLIT", path=True)
     output: str | None = setting(None, "run folder, new or empty; null picks a fresh runs/NAME")
     name: str = setting("run", "NAME of the default run folder; a recipe gives its own")
     steps: int = setting(100, "optimiser steps", above=0)
@@ -120,16 +125,45 @@ class Config(AlignSections, CoachSections, EvalSections, MonitorSections, ScaleS
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_method()
+
+    def _check_method(self) -> None:
         coach, align = ([f"{name}." for name in side.sections()] for side in (CoachSections, AlignSections))
+        coach_only = [*(name for name in coach if name not in ("coach.", "templates.")), "coach.replies"]
+        coach_only += ["templates.advice", "templates.teacher", "templates.rubrics"]
+        grading = ["grader.", "reward.", "columns.answer", "eval.samples", "eval.temperature"]
+        divergence = ["loss.kind", "loss.temperature", "loss.top_k"]
+        prompts = ["data", "eval.data", "columns.", "prompts.system", "prompts.suffix"]
         required, unused = {
-            "opd": (["teacher", "data"], [*coach, *align, "policy."]),
-            "coach": (["data"], align),
-            "align": ([], [*coach, "teacher", "data", "eval.data"]),
+            "opd": (["teacher", "data"], [*coach_only, *align]),
+            "grpo": (["data", "grader.kind"], [*coach_only, *align, *divergence, "teacher", "reward.weight"]),
+            "coach": (["data"], [*align, *grading]),
+            "align": ([], [*coach, *grading, *prompts, "teacher"]),
         }[self.method]
         self.refuse_changes(unused, f"method is {self.method}")
         for key, spec in self.leaves():
-            if key in required and getattr(self, key) is None:
+            if key in required and attrgetter(key)(self) is None:
                 raise missing(key, spec)
+        if self.method in ("opd", "grpo"):
+            self._check_reward()
+
+    def _check_reward(self) -> None:
+        rewarded = self.method == "grpo" or self.reward.weight > 0
+        for names, idle, reason in (
+            (["policy.", "reward."], not rewarded, "method is opd and reward.weight is 0"),
+            (["policy.clip", "policy.dual_clip"], True, "each batch makes one update"),
+            (["reward.weight", "columns.answer"], self.grader.kind is None, "grader.kind is not set"),
+            (["coach.", "templates."], self.grader.kind != "judge", f"method is {self.method} and no judge grades"),
+            (["eval.samples", "eval.temperature"], self.eval.prompts == 0, "eval.prompts is 0"),
+        ):
+            if idle:
+                self.refuse_changes(names, reason)
+        if rewarded and self.samples_per_prompt < 2:
+            raise ValueError("task reward compares responses to one prompt: set samples_per_prompt to 2 or more")
+
+    def step_seed(self, step: int) -> int:
+        """What a step samples with. Every evaluation takes step 0's."""
+        return random.Random(f"{self.seed}/{step}").getrandbits(63)
 
     def refuse_changes(self, names: list[str], reason: str) -> None:
         """Raises if one of these settings is not at its default. A name that ends in a dot is a whole section."""

@@ -4,8 +4,10 @@ import logging
 from operator import attrgetter
 from pathlib import Path
 
+from opdkern.tasks.columns import Columns
 from opdkern.tasks.encoding import encode_prompts
-from opdkern.tasks.prompts import Prompt, choose_held_out, read_prompts
+from opdkern.tasks.prompts import Prompt, choose_held_out, read_prompts, with_instructions
+from opdkern.tasks.sources import HUB
 from opdkern.train.config import Config
 from opdkern.train.vocabulary import Vocabulary
 
@@ -21,18 +23,34 @@ def file_of(config: Config, key: str) -> Path:
     return path
 
 
+def source_of(config: Config, key: str) -> str:
+    """The file, folder or Hub data set that a setting names."""
+    name = attrgetter(key)(config)
+    if name.startswith(HUB):
+        return name
+    if not (path := Path(name).expanduser()).exists():
+        hint = "" if path.suffix else f"; for a Hub data set, write {HUB}{name}:SPLIT"
+        raise ValueError(f"{key} {name!r} is not a file{hint}")
+    return str(path)
+
+
 def read_rows(config: Config, key: str) -> list[Prompt]:
-    return read_prompts(file_of(config, key))
+    """The rows as they are written. `columns.*` describes `data` and `eval.data` alone."""
+    named = Columns(config.columns.prompt, config.columns.answer, graded=config.grader.kind is not None)
+    return read_prompts(source_of(config, key), named if key in ("data", "eval.data") else None)
+
+
+def read_instructed(config: Config, key: str) -> list[Prompt]:
+    return [with_instructions(row, config.prompts.system, config.prompts.suffix) for row in read_rows(config, key)]
 
 
 def read_data(config: Config) -> tuple[list[Prompt], list[Prompt]]:
-    """The rows of `data` and of `eval.data`."""
+    """The rows of `data` and of `eval.data`, with `prompts.system` and `prompts.suffix`."""
     use_eval_file = config.eval.prompts > 0 and config.eval.data is not None
-    return read_rows(config, "data"), read_rows(config, "eval.data") if use_eval_file else []
+    return read_instructed(config, "data"), read_instructed(config, "eval.data") if use_eval_file else []
 
 
-def encode_rows(config: Config, vocabulary: Vocabulary, rows: list[Prompt], key: str) -> list[Prompt]:
-    """The rows of the setting `key` with their ids, less any that are dropped for their length."""
+def prompt_limit(config: Config, vocabulary: Vocabulary) -> int:
     limit = config.prompts.max_tokens
     if vocabulary.context is not None:
         limit = min(limit, vocabulary.context - config.sampling.max_tokens)
@@ -41,7 +59,12 @@ def encode_rows(config: Config, vocabulary: Vocabulary, rows: list[Prompt], key:
                 f"sampling.max_tokens is {config.sampling.max_tokens}, which leaves no room for a prompt "
                 f"in the models' context of {vocabulary.context}"
             )
-    drop = config.prompts.overlong == "drop"
+    return limit
+
+
+def encode_rows(config: Config, vocabulary: Vocabulary, rows: list[Prompt], key: str) -> list[Prompt]:
+    """The rows of the setting `key` with their ids, less any that are dropped for their length."""
+    limit, drop = prompt_limit(config, vocabulary), config.prompts.overlong == "drop"
     prompts = encode_prompts(rows, vocabulary.encoder, vocab_size=vocabulary.size, max_tokens=limit, drop_overlong=drop)
     if not prompts:
         raise ValueError(f"{key} {attrgetter(key)(config)!r} has no prompt of at most {limit} tokens")

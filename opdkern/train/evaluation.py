@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from opdkern.rollout import LanguageModel, Rollout
+from opdkern.methods.informativeness import informativeness
+from opdkern.rollout import LanguageModel, Rollout, Trace
+from opdkern.rollout.teacher import AnyTeacher
 from opdkern.train.pair import Pair
 from opdkern.train.teachers import kl_meter
 from opdkern.train.update import accumulate
@@ -36,7 +38,8 @@ class Result:
         lines = []
         if self.evaluations:
             before, after = self.evaluations[0], self.evaluations[max(self.evaluations)]
-            for old, new in zip(before.samples[:examples], after.samples[:examples], strict=False):
+            pairs = zip(before.samples, after.samples, strict=False)
+            for old, new in [pair for pair in pairs if not pair[0].get("sample")][:examples]:
                 lines += [_excerpt("Prompt", old["prompt"][-1]["content"], whole=True)]
                 lines += [_excerpt("  before", old["response"], old["stopped"])]
                 lines += [_excerpt("  after", new["response"], new["stopped"]), ""]
@@ -46,23 +49,41 @@ class Result:
         return "\n".join([*lines, *self.alarms, f"Model: {self.folder / 'model'}"])
 
 
-def evaluate(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
-    return held_out_kl(pair, teacher, rollouts, budget) | describe_responses(pair, rollouts)
+def held_out_kl(pair: Pair, teacher: AnyTeacher, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
+    """Exact reverse KL per token at temperature 1, whatever the training loss, so that runs can be compared.
 
-
-@torch.no_grad()
-def held_out_kl(pair: Pair, teacher: LanguageModel, rollouts: Sequence[Rollout], budget: int) -> Evaluation:
-    """Exact reverse KL per token at temperature 1, whatever the training loss, so that runs can be compared."""
-    meter = kl_meter(teacher)
-    measured = accumulate(pair.student, meter, meter.annotate(rollouts), budget)
+    Graded rollouts also give the teacher's informativeness.
+    """
+    measured, traces = trace_teacher(pair.student, teacher, rollouts, budget)
     metrics = {"eval/kl": measured["loss"], "eval/entropy": measured["entropy"]}
+    if estimate := informativeness(*graded_means(traces)).estimate:
+        metrics |= estimate.metrics("eval/informativeness")
     return Evaluation(metrics, [], {"Held-out KL": f"{measured['loss']:.3f}"})
 
 
+@torch.no_grad()
+def trace_teacher(
+    student: LanguageModel, teacher: AnyTeacher, rollouts: Sequence[Rollout], budget: int
+) -> tuple[dict[str, float], list[Trace]]:
+    traces: list[Trace] = []
+    meter = kl_meter(teacher)
+    return accumulate(student, meter, meter.annotate(rollouts), budget, traces=traces), traces
+
+
+def graded_means(traces: Sequence[Trace]) -> tuple[list[float], list[float]]:
+    """The graded responses' mean raw advantages, and their grades."""
+    graded = [(trace, trace.rollout.grade) for trace in traces if trace.rollout.grade is not None]
+    return [trace.values["raw_advantages"].mean().item() for trace, _ in graded], [grade for _, grade in graded]
+
+
 def describe_responses(pair: Pair, rollouts: Sequence[Rollout]) -> Evaluation:
+    return describe_texts(pair.tokenizer, rollouts)
+
+
+def describe_texts(tokenizer: Any, rollouts: Sequence[Rollout]) -> Evaluation:
     metrics = {f"eval/{name}": value for name, value in length_metrics(rollouts).items()}
     samples = [
-        {"prompt": rollout.prompt.messages, "response": rollout.text(pair.tokenizer), "stopped": rollout.stopped}
+        {"prompt": rollout.prompt.messages, "response": rollout.text(tokenizer), "stopped": rollout.stopped}
         for rollout in rollouts
     ]
     stopped = f"{sum(rollout.stopped for rollout in rollouts)} of {len(rollouts)}"

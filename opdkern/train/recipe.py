@@ -1,13 +1,15 @@
 """Build a config from a YAML recipe and overrides."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import MISSING, asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from opdkern.tasks.sources import read_text
 from opdkern.train.config import Config
 from opdkern.train.schema import default_of, missing, suggest
 
@@ -43,22 +45,32 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def load_recipe(recipe: str | Path, /, **overrides: Any) -> Config:
     """The config of a shipped recipe or a YAML file. Override a section's settings with a dict, or by dotted name."""
-    path = SHIPPED.get(str(recipe), Path(recipe))
+    return build(Config, read_recipe(recipe) | flatten(overrides))
+
+
+def read_recipe(recipe: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The settings that a recipe makes, by dotted name, over those of any recipe that it `extends`."""
+    path = SHIPPED.get(str(recipe), Path(recipe).expanduser())
     if not path.is_file():
         hint = suggest(str(recipe), SHIPPED)
         raise ValueError(f"recipe {str(recipe)!r} is neither a file nor a shipped name ({', '.join(SHIPPED)}){hint}")
-    try:
-        written = parse_yaml(path.read_text(encoding="utf-8-sig"), str(path))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if path.resolve() in extended_by:
+        raise ValueError(f"{path} extends itself")
+    written = parse_yaml(read_text(path), str(path))
     if not isinstance(written, dict):
         raise ValueError(f"{path} must hold 'setting: value' lines")
 
-    values = {"name": path.stem, **_flatten(written)}
+    inherited = {}
+    if (base := written.pop("extends", None)) is not None:
+        base = base if str(base) in SHIPPED else _beside(path, str(base))
+        inherited = read_recipe(base, (*extended_by, path.resolve()))
+    values = {"name": path.stem, **flatten(written)}
     for key in _PATHS:
-        if isinstance(values.get(key), str) and (path.parent / values[key]).exists():
-            values[key] = path.parent / values[key]
-    return _build(values | _flatten(overrides))
+        if isinstance(values.get(key), str):
+            values[key] = _beside(path, values[key])
+    if isinstance(function := values.get("grader.function"), str):
+        values["grader.function"] = _with_file(function, partial(_beside, path))
+    return inherited | values
 
 
 def dump_recipe(config: Config) -> str:
@@ -67,8 +79,8 @@ def dump_recipe(config: Config) -> str:
     del values["output"]
     for group, _, key in (name.rpartition(".") for name in _PATHS):
         section = values[group] if group else values
-        if section[key] is not None and Path(section[key]).expanduser().exists():
-            section[key] = str(Path(section[key]).expanduser().resolve())
+        section[key] = section[key] and _absolute(section[key])
+    values["grader"]["function"] = config.grader.function and _with_file(config.grader.function, _absolute)
     return yaml.safe_dump(
         dict(sorted(values.items(), key=lambda item: isinstance(item[1], dict))), sort_keys=False, allow_unicode=True
     )
@@ -80,7 +92,7 @@ def check_name(key: str) -> None:
         raise ValueError(f"unknown setting {key}{suggest(key, names)}")
 
 
-def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in values.items():
         if name not in Config.sections():
@@ -98,7 +110,7 @@ def _flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _build(flat: Mapping[str, Any]) -> Config:
+def build(root: type[Config], flat: Mapping[str, Any]) -> Config:
     for key, spec in SETTINGS.items():
         if key not in flat and default_of(spec) is MISSING:
             raise missing(key, spec)
@@ -107,4 +119,18 @@ def _build(flat: Mapping[str, Any]) -> Config:
         return {key.rpartition(".")[2]: value for key, value in flat.items() if key.rpartition(".")[0] == section}
 
     sections: dict[str, Any] = {name: kind(**under(name)) for name, kind in Config.sections().items()}
-    return Config(**under(""), **sections)
+    return root(**under(""), **sections)
+
+
+def _beside(recipe: Path, name: str) -> str:
+    return str(recipe.parent / name) if name and (recipe.parent / name).exists() else name
+
+
+def _absolute(name: str) -> str:
+    return str(path.resolve()) if (path := Path(name).expanduser()).exists() else name
+
+
+def _with_file(function: str, change: Callable[[str], str]) -> str:
+    """FILE.py:NAME with its file changed."""
+    file, _, name = function.rpartition(":")
+    return f"{change(file)}:{name}" if file.endswith(".py") else function

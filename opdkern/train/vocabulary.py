@@ -10,6 +10,10 @@ from opdkern.train.config import Config
 from opdkern.train.loading import load_part
 
 
+class DifferentTokenizers(ValueError):
+    pass
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """What the two models share. Loading it reads no weights."""
@@ -51,7 +55,7 @@ def _check_same_tokens(student: Any, teacher: Any) -> None:
     added = student.added_tokens_decoder.keys() | teacher.added_tokens_decoder.keys()
     for index in sorted((ours.keys() | theirs.keys()) - ((ours.keys() ^ theirs.keys()) & added)):
         if ours.get(index) != theirs.get(index):
-            raise ValueError(
+            raise DifferentTokenizers(
                 f"student and teacher have different tokenizers: id {index} is {ours.get(index)!r} to "
                 f"{student.name_or_path} and {theirs.get(index)!r} to {teacher.name_or_path}"
             )

@@ -5,7 +5,7 @@ import pytest
 
 from opdkern.tasks.prompts import read_prompts
 from opdkern.train import Config, LossConfig, load_recipe
-from opdkern.train.recipe import SETTINGS, dump_recipe
+from opdkern.train.recipe import SETTINGS, SHIPPED, dump_recipe
 
 REQUIRED = "student: s\nteacher: t\ndata: d.txt\n"
 
@@ -55,6 +55,14 @@ def test_an_override_keeps_the_rest_of_its_section(load):
         ("loss: {beta: 0.5}", "acts only when loss.kind is jsd"),
         ("loss: {kind: jsd, beta: 1}", "loss.beta must be below 1, got 1.0"),
         ("loss: {kind: sampled, regulation: clip, bounds: [1, 2]}", "low < 0 < high, got [1.0, 2.0]"),
+        ("extends: mine.yaml", "mine.yaml extends itself"),
+        ("extends: opd_demo", "did you mean opd-demo?"),
+        ("reward: {weight: 1}", "reward.weight is 1.0, but it has no effect when grader.kind is not set"),
+        ("reward: {weight: 1}\ngrader: {kind: exact}", "set samples_per_prompt to 2 or more"),
+        ("method: grpo", "teacher is 't', but it has no effect when method is grpo"),
+        ("grader: {kind: function}", "grader.function must name one"),
+        ("grader: {kind: exact}\ncoach: {model: m}", "coach.model is 'm', but it has no effect"),
+        ("eval: {samples: 4, temperature: 0}", "all 4 of eval.samples would be the same"),
     ],
 )
 def test_a_mistake_is_named(load, text, message):
@@ -101,3 +109,24 @@ def test_the_manual_lists_exactly_the_settings():
 def test_a_setting_of_another_method_is_refused():
     with pytest.raises(ValueError, match=r"policy\.kl_coef is 0\.1, but it has no effect when method is opd"):
         load_recipe("opd-demo", policy={"kl_coef": 0.1})
+
+
+def test_a_recipe_extends_another_whose_files_stay_its_own(load, tmp_path):
+    (base := tmp_path / "base").mkdir()
+    (base / "held.txt").touch()
+    (base / "g.py").touch()
+    (base / "b.yaml").write_text(
+        "extends: opd-demo\nsteps: 3\neval: {data: held.txt}\ngrader: {kind: function, function: 'g.py:f'}"
+    )
+    config = load("extends: base/b.yaml\nsampling: {max_tokens: 5}")
+    assert (config.name, config.steps, config.sampling.max_tokens, config.sampling.temperature) == ("mine", 3, 5, 0.7)
+    assert (config.eval.data, config.grader.function) == (str(base / "held.txt"), f"{base / 'g.py'}:f")
+
+
+def test_the_papers_recipes():
+    opd, grpo = load_recipe("opd-paper", loss={"regulation": "clip"}), load_recipe("grpo-paper")
+    assert [(c.method, c.batch_size, c.samples_per_prompt) for c in (opd, grpo)] == [("opd", 128, 1), ("grpo", 128, 8)]
+    samples = {"math500": 1, "minerva": 1} | dict.fromkeys(["amc23", "aime24", "aime25", "aime26", "hmmt25"], 32)
+    configs = {name: load_recipe(SHIPPED[name], student="s", teacher="t", data="d") for name in samples}
+    assert {name: config.eval.samples for name, config in configs.items()} == samples
+    assert len({config.eval.data for config in configs.values()}) == 7

@@ -16,7 +16,12 @@ QUESTION = [{"role": "user", "content": "café\u2028?"}]
     [
         "café\u2028?",
         {"prompt": "café\u2028?", "answer": 4},
+        {" Question": "café\u2028?"},
         {"prompt": QUESTION},
+        {"prompt": None, "messages": [QUESTION[0] | {"tool_calls": None}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "café\u2028?"}]}]},
+        {"conversations": [{"from": "human", "value": "café\u2028?"}, {"from": "gpt", "value": "no"}]},
+        {"chosen": [*QUESTION, {"role": "assistant", "content": "yes"}], "rejected": []},
         {"messages": QUESTION},
         {"messages": [*QUESTION, {"role": "assistant", "content": "a reference answer"}]},
     ],
@@ -30,8 +35,11 @@ def test_jsonl_layouts_as_windows_saves_them(tmp_path, row):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"prompt": "cut', "not one JSON value a line"),
-        ('{"question": "c"}', "expected a 'prompt' or 'messages' key, found ['question']"),
+        ('{"prompt": "cut', "not JSON (Invalid control character at line 3, column 16)"),
+        ('{"query": "c"}', "no column prompt, messages, problem or question among ['query']"),
+        ('{"problem": "c", "question": "d"}', "both 'problem' and 'question' could be the prompt"),
+        ('{"prompt": "c", "Prompt": "d"}', "two columns are called 'prompt'"),
+        ('[{"role": "user", "content": [{"type": "image"}]}]', "a message needs text under 'role' and 'content'"),
         ('{"prompt": 7}', "a prompt must be text or a list of messages, got 7"),
         ('{"prompt": ""}', "the prompt is empty"),
         ('{"messages": []}', "the prompt is empty"),
@@ -52,7 +60,7 @@ def test_a_bad_row_is_placed_before_any_model_loads(make_trainer, no_weights, li
         ("p.txt", "café".encode("cp1252"), "save it as UTF-8"),
         ("p.txt", b"\n\n", "holds no prompts"),
         ("p.txt", b"cd", "every prompt in data 'p.txt' is held out"),
-        ("p.csv", b"prompt\ncd", "must end in .jsonl or .txt"),
+        ("p.xlsx", b"prompt\ncd", "must end in .jsonl, .json, .csv"),
     ],
 )
 def test_a_bad_file_is_refused(make_trainer, no_weights, name, content, message):
@@ -107,3 +115,11 @@ def test_a_chat_marker_inside_a_message_stays_text():
     assert [token for token in ids if token <= BOT] == [USER, END, BOT]
     assert tokenizer.decode(list(ids[1:-2])) == content
     assert encoder.text(content) == ids[1:-2]
+
+
+def test_named_columns_and_instructions_reach_the_prompts(make_trainer):
+    own = [{"role": "system", "content": "e"}, {"role": "user", "content": "d"}]
+    Path("p.json").write_text(json.dumps([{"Task": {"Text": text}, "prompt": "f"} for text in ("c", own)]))
+    settings = {"columns.prompt": "task.text", "prompts.system": "s", "prompts.suffix": "x", "eval.prompts": 0}
+    prompts = make_trainer(data="p.json", **settings).experiment.prompts
+    assert [[m["content"] for m in prompt.messages] for prompt in prompts] == [["s", "c\nx"], ["e", "d\nx"]]

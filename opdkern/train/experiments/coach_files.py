@@ -9,7 +9,8 @@ from string import Template
 from opdkern.methods.coach import Example, Reviewer
 from opdkern.methods.coach.templates import DIRECTIVES, REQUESTS, TEACHER, checked_template
 from opdkern.tasks.guidance import Context, as_context, rubrics_of
-from opdkern.tasks.prompts import Prompt, read_text
+from opdkern.tasks.prompts import Prompt
+from opdkern.tasks.sources import read_text
 from opdkern.train.config import Config
 from opdkern.train.data import file_of, read_rows
 

@@ -9,16 +9,18 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from opdkern.methods.coach import FailureWatch
+from opdkern.tasks.columns import Columns
 from opdkern.tasks.guidance import RUBRIC_KEYS, rubrics_of
-from opdkern.tasks.prompts import Message, Prompt, messages_of
+from opdkern.tasks.prompts import Message, Prompt
 from opdkern.train.config import Config
-from opdkern.train.data import file_of, read_rows
+from opdkern.train.data import read_rows, source_of
 from opdkern.train.experiments import coach_clients
 from opdkern.train.experiments.coach_files import load_reviewer
 from opdkern.train.recipe import SETTINGS
 
 FLAGS = [
-    *("data", "student", "seed", "device", "precision", "prompts.template_options", "templates.rubrics"),
+    *("data", "columns.prompt", "student", "seed", "device", "precision"),
+    *("prompts.template_options", "templates.rubrics"),
     *(key for key in SETTINGS if key.startswith("coach.") and key != "coach.replies"),
 ]
 _ROW_START = b'{"prompt": ['
@@ -45,7 +47,7 @@ def write_rubrics(config: Config, output: str | Path) -> Tally:
     path = Path(output).expanduser()
     if config.method != "coach":
         raise ValueError(f"rubrics need a recipe with a coach, such as coach; this one's method is {config.method}")
-    if path.exists() and path.samefile(file_of(config, "data")):
+    if path.exists() and (source := Path(source_of(config, "data"))).exists() and path.samefile(source):
         raise ValueError(f"output {str(output)!r} is the input; choose another file")
     if path.suffix.lower() != ".jsonl":
         raise ValueError(f"output {str(output)!r} must end in .jsonl")
@@ -103,7 +105,7 @@ def _resume(path: Path, rows: list[Prompt]) -> tuple[list[Prompt], bytes]:
             continue
         try:
             row = json.loads(line)
-            key = _key(messages_of(row))
+            key = _key(Columns().messages_of(row))
             ours = isinstance(row, dict) and any(map(row.get, RUBRIC_KEYS)) and done[key] < expected[key]
         except ValueError:
             if number == len(lines) and _ROW_START.startswith(line[: len(_ROW_START)]):

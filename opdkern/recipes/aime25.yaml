@@ -1,0 +1,6 @@
+# AIME 2025, by avg@32.
+extends: math500
+
+eval:
+  data: hf:MathArena/aime_2025:train
+  samples: 32
