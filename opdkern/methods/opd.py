@@ -9,14 +9,17 @@ from torch import Tensor
 import opdkern
 from opdkern import Head
 from opdkern.methods.base import Stats
+from opdkern.methods.correction import importance_weights, sampler_gap
 from opdkern.rollout import Batch, LanguageModel, Rollout, Teacher
+from opdkern.rollout.vllm_teacher import ServedTeacher
 
 
 class ExactOPD:
     """A divergence between the two whole next-token distributions. `options` go to `linear_divergence`."""
 
-    def __init__(self, teacher: LanguageModel, **options: Any) -> None:
+    def __init__(self, teacher: LanguageModel, *, sampling_temperature: float | None = None, **options: Any) -> None:
         self.teacher = teacher
+        self.sampling_temperature = sampling_temperature
         self.options = options
 
     def annotate(self, rollouts: Sequence[Rollout]) -> Sequence[Rollout]:
@@ -37,8 +40,34 @@ class ExactOPD:
             tokens=batch.tokens,
             **self.options,
         )
-        stats["raw_advantages"] = stats.pop("teacher_logprobs") - stats.pop("logprobs")
-        return loss, stats
+        logprobs, temperature = stats.pop("logprobs"), self.options.get("temperature", 1.0)
+        stats["raw_advantages"] = stats.pop("teacher_logprobs") - logprobs
+        return loss, stats | sampler_gap(batch, hidden, head, logprobs, temperature, self.sampling_temperature)
+
+
+class TopKOPD:
+    """A divergence from what a served teacher lists. `options` go to `linear_top_k_divergence`."""
+
+    def __init__(self, teacher: ServedTeacher, *, sampling_temperature: float | None = None, **options: Any) -> None:
+        self.teacher = teacher
+        self.sampling_temperature = sampling_temperature
+        self.options = options
+
+    def annotate(self, rollouts: Sequence[Rollout]) -> Sequence[Rollout]:
+        scores = self.teacher.scores(rollouts, self.teacher.top_k)
+        return [
+            rollout.with_notes(teacher_logprobs=own, teacher_top_ids=ids, teacher_top_logprobs=logprobs)
+            for rollout, (own, ids, logprobs) in zip(rollouts, scores, strict=True)
+        ]
+
+    def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
+        top = batch.note("teacher_top_ids"), batch.note("teacher_top_logprobs")
+        loss, stats = opdkern.linear_top_k_divergence(
+            hidden, head, *top, weights=weights, reduction="sum", return_stats=True, tokens=batch.tokens, **self.options
+        )
+        logprobs = stats.pop("logprobs")
+        stats["raw_advantages"] = batch.note("teacher_logprobs") - logprobs
+        return loss, stats | sampler_gap(batch, hidden, head, logprobs, 1.0, self.sampling_temperature)
 
 
 class SampledOPD:
@@ -55,13 +84,8 @@ class SampledOPD:
         return [rollout.with_notes(teacher_logprobs=score) for rollout, score in zip(rollouts, scores, strict=True)]
 
     def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
-        sampler_logprobs = batch.note("sampler_logprobs")
-        importance = None
-        if self.sampling_temperature != self.temperature:
-            # The estimate assumes tokens drawn from the distribution being trained, and these were not.
-            with torch.no_grad():
-                logprobs = opdkern.linear_logprobs(hidden, head, batch.tokens, temperature=self.temperature)
-            importance = opdkern.rollout_weights(logprobs, sampler_logprobs)
+        temperatures = self.temperature, self.sampling_temperature
+        importance = importance_weights(batch, hidden, head, *temperatures)
         loss, stats = opdkern.linear_opd_loss(
             hidden,
             head,
@@ -77,4 +101,6 @@ class SampledOPD:
         # With one update per batch the policy ratio is 1, so the PPO statistics say nothing.
         logged = {name: stats[name] for name in ("entropy", "advantages", "advantage_clip_fraction")}
         logged["raw_advantages"] = batch.note("teacher_logprobs") - stats["logprobs"]
-        return loss, {**logged, "sampler_gap": (stats["logprobs"] - sampler_logprobs).abs()}
+        if importance is not None:
+            logged["importance_weights"] = importance
+        return loss, logged | sampler_gap(batch, hidden, head, stats["logprobs"], *temperatures)

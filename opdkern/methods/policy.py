@@ -7,6 +7,7 @@ from torch import Tensor
 import opdkern
 from opdkern import Head
 from opdkern.methods.base import Stats
+from opdkern.methods.correction import importance_weights, sampler_gap
 from opdkern.rollout import Batch
 
 
@@ -22,15 +23,22 @@ class PolicyLoss:
 
     def __call__(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
         notes = batch.rollouts[0].notes
-        return opdkern.linear_policy_loss(
+        temperatures = self.temperature, self.temperature
+        importance = importance_weights(batch, hidden, head, *temperatures)
+        loss, stats = opdkern.linear_policy_loss(
             hidden,
             head,
             batch.tokens,
             advantages=batch.note("advantages"),
             old_logprobs=batch.note("old_logprobs") if "old_logprobs" in notes else None,
             ref_logprobs=batch.note("ref_logprobs") if "ref_logprobs" in notes else None,
+            importance_weights=importance,
             weights=weights,
             reduction="sum",
             return_stats=True,
             **vars(self),
         )
+        if importance is not None:
+            stats["importance_weights"] = importance
+        before = batch.note("old_logprobs") if "old_logprobs" in notes else stats["logprobs"]
+        return loss, stats | sampler_gap(batch, hidden, head, before, *temperatures)

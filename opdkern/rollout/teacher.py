@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,8 +10,11 @@ from torch import Tensor
 import opdkern
 from opdkern.rollout import ranks
 from opdkern.rollout.model import LanguageModel
-from opdkern.rollout.packing import pack
+from opdkern.rollout.packing import Batch, pack
 from opdkern.rollout.types import Rollout
+from opdkern.rollout.vllm_teacher import ServedTeacher
+
+AnyTeacher = LanguageModel | ServedTeacher
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,11 @@ class LocalTeacher:
         scores: dict[int, Tensor] = {}
         for batch in pack(rollouts, self.micro_batch_tokens, self.model.device):
             with self.model.autocast():
-                hidden = self.model.hidden(batch.for_teacher())
-                logprobs = opdkern.linear_logprobs(hidden, self.model.head, batch.tokens, temperature=temperature)
+                logprobs = self.model.root(partial(self._score, batch, temperature))
             scores.update(zip(batch.places, logprobs.cpu().split(batch.lengths), strict=False))
         scores = {place: score for share in ranks.gather(scores) for place, score in share.items()}
         return [scores[place] for place in range(len(rollouts))]
+
+    def _score(self, batch: Batch, temperature: float) -> Tensor:
+        hidden = self.model.hidden(batch.for_teacher())
+        return opdkern.linear_logprobs(hidden, self.model.head, batch.tokens, temperature=temperature)
