@@ -10,6 +10,8 @@ from opdkern.methods.coach import CoachError
 from opdkern.rollout import ranks
 from opdkern.train import Trainer, load_recipe
 from opdkern.train.folder import CONFIG
+from opdkern.train.hardware import launched_ranks
+from opdkern.train.plan import plan_memory
 from opdkern.train.recipe import SETTINGS
 
 
@@ -22,12 +24,18 @@ def run(argv: Sequence[str]) -> int:
     )
     parser.add_argument("--resume", action="store_true", help="continue the run in --output, or the latest of its name")
     parser.add_argument("--dry-run", action="store_true", help="print the memory plan, and load no weights")
+    parser.add_argument("--ranks", type=int, metavar="N", help="with --dry-run: plan for this many devices")
     # Only set-up errors and a failing coach are the user's to fix. Any other keeps its traceback.
     try:
         arguments, overrides = parse_settings(parser, argv, SETTINGS)
         if arguments.resume and (recipe := Path(arguments.recipe)).name == CONFIG:
             overrides.setdefault("output", str(recipe.parent))
         config = load_recipe(arguments.recipe, **overrides)
+        if arguments.dry_run:
+            print(plan_memory(config, launched_ranks() if arguments.ranks is None else arguments.ranks))
+            return 0
+        if arguments.ranks is not None:
+            raise ValueError("--ranks acts only with --dry-run; to train on several devices, start with torchrun")
         trainer = Trainer(config, resume=arguments.resume)
     except (ValueError, OSError) as error:
         return fail("train", error)

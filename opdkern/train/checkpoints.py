@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,6 +20,8 @@ FORMAT = 1
 _STATE = "state.json"
 # A file is put together in memory, so its size is what a save costs there.
 _FILE_BYTES = 256 << 20
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized, assuming the intent")
 
 
 @dataclass(frozen=True)

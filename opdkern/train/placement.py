@@ -42,11 +42,11 @@ def place_teacher(root: Root, memory: MemoryConfig, device: torch.device, dtype:
 
 def recompute_layers(model: nn.Module) -> None:
     # transformers' own switch acts only in training mode, which would turn dropout on.
-    for layer in _layers(model):
+    for layer in layers_of(model):
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
+def layers_of(model: nn.Module) -> list[nn.Module]:
     if layers := [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
         return list(layers)
     raise ValueError("this model does not mark its layers, which sharding and activation checkpointing need")
@@ -60,7 +60,7 @@ def _shard(
     for tensor in (*whole, *root.buffers()):
         tensor.data = tensor.data.to(device)
     mesh = init_device_mesh(device.type, (ranks.size(),))
-    for module in (*_layers(top), top):
+    for module in (*layers_of(top), top):
         fully_shard(
             module,
             mesh=mesh,

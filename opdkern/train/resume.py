@@ -11,22 +11,14 @@ from opdkern.train.folder import CONFIG, holds_files
 from opdkern.train.recipe import SETTINGS, load_recipe
 
 # Settings that say where and for how long a run goes on, and not what it learns. A final dot means a whole section.
-_MAY_CHANGE = (
+_CLIENT = ("url", "key_variable", "timeout", "retries", "concurrency")
+_MAY_CHANGE = {
     *("output", "name", "steps", "device", "precision", "micro_batch_tokens", "sampling.batch_size", "eval.every"),
-    *(
-        "memory.",
-        "checkpoint.",
-        "monitor.",
-        "sampler.",
-        "teacher_server.url",
-        "coach.url",
-        "coach.key_variable",
-        "coach.concurrency",
-    ),
-    *("coach.timeout", "coach.retries", "coach.max_failures", "coach.replies", "agent.logged_tasks"),
+    *("memory.", "checkpoint.", "monitor.", "sampler.", "coach.max_failures", "coach.replies", "agent.logged_tasks"),
+    *(f"{section}.{name}" for section in ("coach", "teacher_server") for name in _CLIENT),
     *("environment.workers", "environment.python", "environment.timeout", "environment.start_timeout"),
     *("agent.overlong", "prompts.max_tokens"),  # what a run that met an overlong prompt is told to change
-)
+}
 
 
 @dataclass(frozen=True)

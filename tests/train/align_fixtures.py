@@ -5,6 +5,20 @@ import json
 from opdkern.tasks.environments import Environment, Observation
 
 SIDES = ("left", "right")
+WORDS = [
+    "<eos>",
+    "<end>",
+    "<user>",
+    "<bot>",
+    "<think>",
+    "</think>",
+    "<action>",
+    "</action>",
+    *SIDES,
+    "see",
+    "hint",
+    "?",
+]
 
 
 class Corridor(Environment):

@@ -1,10 +1,13 @@
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 import yaml
-from tiny_models import BOT, END, EOS, TOKENS, USER, VOCAB, make_module, make_tokenizer, save
+from align_fixtures import WORDS, save_encoder
+from tiny_models import BOT, END, EOS, TEMPLATE, TOKENS, USER, VOCAB, make_module, make_tokenizer, save
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from opdkern.train import Trainer, load_recipe
 
@@ -71,3 +74,37 @@ def no_weights(folders, monkeypatch):
     monkeypatch.setattr(
         transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("a model was loaded")
     )
+
+
+@pytest.fixture(scope="session")
+def small_models(tmp_path_factory):
+    """A random student whose tags are single tokens, and an encoder."""
+    root = tmp_path_factory.mktemp("align")
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "?"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
+    backend.add_special_tokens(WORDS[:4])
+    backend.add_tokens(WORDS[4:8])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE
+    )
+    student = save(root / "student", make_module(initializer_range=0.05, num_hidden_layers=1), tokenizer)
+    return student, save_encoder(root / "encoder", "bert", {"pooling_mode": "mean"}, tokenizer)
+
+
+@pytest.fixture
+def align_recipe(small_models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    settings = {
+        "method": "align",
+        "student": small_models[0],
+        "environment": {"name": "align_fixtures:Corridor", "workers": 1},
+        "steps": 1,
+        "batch_size": 4,
+        "samples_per_prompt": 4,
+        "precision": "fp32",
+        "sampling": {"max_tokens": 8},
+        "optimizer": {"lr": 0.003},
+    }
+    (tmp_path / "align.yaml").write_text(yaml.safe_dump(settings))
+    return tmp_path / "align.yaml"

@@ -3,56 +3,23 @@ from pathlib import Path
 
 import pytest
 import transformers
-import yaml
-from align_fixtures import SIDES, save_encoder
-from tiny_models import TEMPLATE, TOKENS, make_module, read_jsonl, save
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from align_fixtures import WORDS
+from tiny_models import read_jsonl
 
 from opdkern.rollout import Rollout
 from opdkern.tasks.environments import EnvironmentPool, Failure
 from opdkern.train import Trainer, load_recipe
 from opdkern.train.experiments.align_checks import check_settings
 
-WORDS = [*TOKENS[:4], "<think>", "</think>", "<action>", "</action>", *SIDES, "see", "hint", "?"]
 GRPO = {"credit.allocation": "uniform"}
 
 
-@pytest.fixture(scope="module")
-def small_models(tmp_path_factory):
-    """A random student whose tags are single tokens, and an encoder."""
-    root = tmp_path_factory.mktemp("align")
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "?"))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
-    backend.add_special_tokens(WORDS[:4])
-    backend.add_tokens(WORDS[4:8])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<end>", chat_template=TEMPLATE
-    )
-    student = save(root / "student", make_module(initializer_range=0.05, num_hidden_layers=1), tokenizer)
-    return student, save_encoder(root / "encoder", "bert", {"pooling_mode": "mean"}, tokenizer)
-
-
 @pytest.fixture
-def make_trainer(small_models, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(Path(__file__).parent)
-    settings = {
-        "method": "align",
-        "student": small_models[0],
-        "environment": {"name": "align_fixtures:Corridor", "workers": 1},
-        "steps": 1,
-        "batch_size": 4,
-        "samples_per_prompt": 4,
-        "precision": "fp32",
-        "sampling": {"max_tokens": 8},
-        "optimizer": {"lr": 0.003},
-    }
-    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(settings))
-
+def make_trainer(align_recipe, small_models):
     def make(matching=True, imitation=False, **overrides):
         extra = {"matching.encoder": small_models[1], "matching.teacher_tokens": 8} if matching else {}
         extra |= {"imitation.updates": 40, "imitation.rate": 0.02} if imitation else {}
-        return Trainer(load_recipe("tiny.yaml", **extra | overrides))
+        return Trainer(load_recipe(align_recipe, **extra | overrides))
 
     return make
 

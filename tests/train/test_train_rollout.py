@@ -17,9 +17,10 @@ def make_sampler(model, **overrides):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_packed_rollouts_score_as_they_do_alone(family):
+@pytest.mark.parametrize("budget", [1, 30], ids=["unpacked", "packed"])
+def test_rollouts_score_as_in_the_models_own_forward(family, budget):
     model, rollouts = make_model(family), make_rollouts()
-    for rollout, scores in zip(rollouts, LocalTeacher(model, 30).logprobs(rollouts, 0.7), strict=True):
+    for rollout, scores in zip(rollouts, LocalTeacher(model, budget).logprobs(rollouts, 0.7), strict=True):
         assert_close(scores.double(), own_token_logprobs(model.module, rollout, 0.7), rtol=0, atol=1e-4)
 
 

@@ -22,6 +22,9 @@ TEMPLATE = (
 FAMILIES = {
     "llama": {},
     "qwen3": {"head_dim": 8, "tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3_moe": {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "olmo2": {},
     "mistral": {"sliding_window": 4},
     "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None, "sliding_window": 4},
     "granite": {"logits_scaling": 4.0},

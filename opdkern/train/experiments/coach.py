@@ -48,7 +48,7 @@ class CoachExperiment(PromptExperiment):
             client = coach_clients.open_client(config, lambda: self._initial_student)
             self.feedback.chat = CachedChat(client, coach_clients.identity(config), earlier)
 
-        self.teacher: LanguageModel | None = None
+        self.teacher: AnyTeacher | None = None
         self._anchor = distillation(config, self._initial_student) if general else None
         if kind == "score":
             reference = (
