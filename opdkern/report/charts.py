@@ -74,7 +74,7 @@ def _points(run: Run, metric: str) -> list[Point]:
 
 def _axis(low: float, high: float) -> Axis:
     if high - low <= 1e-3 * max(abs(low), abs(high)):  # flat, as far as the labels could tell
-        low, high = (min(0, 2 * low), max(0, 2 * high)) if high else (0, 1)
+        low, high = (min(0, low), max(0, high)) if high else (0, 1)
     gap = _round_up((high - low) / 4)
     ticks = [count * gap for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
     return Axis(ticks[0], ticks[-1], ticks)

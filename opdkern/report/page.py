@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,11 @@ def render(runs: Sequence[Run], steps: int, rows: int) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "shade": shade, "shortened": shortened, "setting": _setting}
-    environment.globals |= {"titles": metrics.TITLES, "chart_of": lambda metric: charts.chart(metric, runs)}
+    environment.globals |= {
+        "titles": metrics.TITLES,
+        "chart_of": partial(charts.chart, runs=runs),
+        "compared": len(runs),
+    }
     return environment.get_template("page.html").render(
         mark=_MARK,
         version=opdkern.__version__,

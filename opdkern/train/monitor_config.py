@@ -1,5 +1,6 @@
 """The settings of diagnostics, alarms and trackers."""
 
+import re
 from dataclasses import dataclass, field
 
 from opdkern.train.schema import Settings, setting
@@ -18,6 +19,8 @@ class MonitorConfig(Settings):
         super().__post_init__()
         if self.every is not None and not self.responses:
             raise ValueError(f"monitor.every is {self.every}, but it has no effect when monitor.responses is 0")
+        if self.wandb is not None and not re.fullmatch(r"([^/]+/)?[^/\\#?%:]{1,128}", self.wandb):
+            raise ValueError(f"monitor.wandb must be PROJECT or ENTITY/PROJECT, without \\ # ? % :, got {self.wandb!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ class Monitor:
     def __init__(self, config: Config, folder: RunFolder, tokenizer: Any) -> None:
         self.config, self.folder, self.tokenizer = config, folder, tokenizer
         logged = list(read_log(folder.path, "metrics"))
-        self._history = [row for row in logged if row["step"]]
+        self._history = [row for row in logged if "responses" in row]
         self._raised = {row["alarm"]: row for row in read_log(folder.path, "alarms")}
         self._trackers = open_trackers(config, folder.path, logged)
 
@@ -41,14 +41,14 @@ class Monitor:
         return [f"Alarm at step {row['step']}, {name}. {row['message']}" for name, row in self._raised.items()]
 
     def record(self, step: int, metrics: Mapping[str, float], traces: Sequence[Trace]) -> None:
-        """Log a step's metrics, any evaluation's included. Step 0 has no traces."""
+        """Log a step's metrics, any evaluation's included. An evaluation on its own, as at step 0, has no traces."""
         if not (metrics := {**diagnose(traces, self.config.loss.bounds or DEFAULT_BOUNDS), **metrics}):
             return
         self.folder.log_metrics(step, metrics)
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         for tracker in self._trackers:
             tracker.log(step, finite)
-        if step:
+        if traces:
             self._history.append({"step": step, **finite})
             self._watch(step, traces)
 

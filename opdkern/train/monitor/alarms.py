@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from itertools import pairwise
+from statistics import fmean, median, stdev
 from typing import NamedTuple
 
 from opdkern.report.logs import Row
 
 _SHORT, _LONG = 5, 25  # steps in a window: the first sees a sudden change, the second a slow one
-_CLEAR, _LIKELY = 4, 2  # standard errors. The main sign must be clear, since it is tested at every step.
+_CLEAR, _LIKELY = 5, 2  # standard errors. The main sign must be clear, since it is tested at every step.
+_MEDIAN_JUMP = 0.954  # between two normal values, in standard deviations
 _CUT_OFF_RISE = 0.15
 _SHRUNK = 1 / 3
 _UNWANTED_STOP, _FORBIDDEN_STOP = -1, -10  # nats
@@ -22,11 +24,12 @@ class Estimate(NamedTuple):
 
 def estimate(rows: Sequence[Row], name: str) -> Estimate:
     """A metric's mean over some steps. Without two values it is NaN, which fails every comparison."""
-    values = [row[name] for row in rows if row.get(name) is not None]
+    values = _values(rows, name)
     if len(values) < 2:
         return Estimate(math.nan, math.nan)
-    mean = fmean(values)
-    variance = sum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values)
+    # The spread around the mean would count the very change that is sought as noise.
+    noise = median(abs(later - value) for value, later in pairwise(values)) / _MEDIAN_JUMP
+    mean, variance = fmean(values), noise**2 / len(values)
     if name == "cut_off_fraction":  # a few small batches can agree by chance
         responses = sum(row.get("responses", 1) for row in rows)
         share = (mean * responses + 1) / (responses + 2)
@@ -69,7 +72,7 @@ def endless_exploration(history: Sequence[Row]) -> str | None:
     for windows in _comparisons(history):
         cut = windows["cut_off_fraction"]
         padded = cut.rose(_CLEAR) and cut.after - cut.before >= _CUT_OFF_RISE and windows["response_length"].rose()
-        if padded and windows["advantage/response_mean"].rose(_LIKELY) and not windows.quality.rose():
+        if padded and windows["advantage/response_mean"].rose() and not windows.quality.rose():
             advice = "loss.regulation clip on the sampled loss, or a higher sampling.max_tokens if the text is sound"
             if windows["advantage/stop"].before < _FORBIDDEN_STOP:
                 advice = "the teacher's chat template (prompts.template), since it all but rules out the student's stop"
@@ -84,7 +87,7 @@ def abrupt_degeneration(history: Sequence[Row]) -> str | None:
     for windows in _comparisons(history):
         length = windows["response_length_median"]
         stubs = length.fell(_CLEAR) and length.after <= _SHRUNK * length.before
-        if not (stubs and windows["cut_off_fraction"].after < 0.5 and windows["advantage/response_mean"].rose(_LIKELY)):
+        if not (stubs and windows["cut_off_fraction"].after < 0.5 and windows["advantage/response_mean"].rose()):
             continue
         # Brevity alone may be the very thing that the teacher is teaching.
         worse, unwanted = windows.quality.fell(_LIKELY), windows["advantage/stop"].after < _UNWANTED_STOP
@@ -101,13 +104,15 @@ def abrupt_degeneration(history: Sequence[Row]) -> str | None:
 def misleading_teacher(history: Sequence[Row]) -> str | None:
     """Only a lasting deficit counts: the best runs start below zero and rise."""
     recent = history[-_LONG:]
-    if sum(row.get("informativeness") is not None for row in recent) < _LONG / 2 or len(recent) < _LONG:
+    values = _values(recent, "informativeness")
+    if len(recent) < _LONG or len(values) < _LONG / 2:
         return None
-    found, trend = estimate(recent, "informativeness"), Windows(recent[: _LONG // 2], recent[_LONG // 2 :])
-    if found.mean < -_CLEAR * found.error and not trend["informativeness"].rose(_LIKELY):
+    mean, error = fmean(values), stdev(values) / math.sqrt(len(values))
+    trend = Windows(recent[: _LONG // 2], recent[_LONG // 2 :])["informativeness"]
+    if mean < -_CLEAR * error and not trend.rose(_LIKELY):
         return (
-            f"The teacher favours wrong answers over right ones (informativeness {found.mean:.2g}, standard error "
-            f"{found.error:.1g}, over the last {_LONG} steps), so accuracy may stall: try another teacher, ranked "
+            f"The teacher favours wrong answers over right ones (informativeness {mean:.2g}, standard error "
+            f"{error:.2g}, over the last {_LONG} steps), so accuracy may stall: try another teacher, ranked "
             "with `opdkern probe`."
         )
     return None
@@ -118,6 +123,10 @@ ALARMS: dict[str, Callable[[Sequence[Row]], str | None]] = {
     "abrupt degeneration": abrupt_degeneration,
     "misleading teacher": misleading_teacher,
 }
+
+
+def _values(rows: Sequence[Row], name: str) -> list[float]:
+    return [row[name] for row in rows if row.get(name) is not None]
 
 
 def _comparisons(history: Sequence[Row]) -> Iterator[Windows]:
