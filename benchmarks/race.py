@@ -15,7 +15,7 @@ from benchmarks import report
 from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.losses import LOSSES
 from benchmarks.measure import Row, Setup, in_own_process, measure, save_batch, save_reference
-from benchmarks.states import SHAPES
+from benchmarks.states import REAL, SHAPES
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -32,7 +32,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--losses", nargs="+", choices=LOSSES, default=LOSSES, metavar="LOSS", help="of: %(choices)s")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="of: %(choices)s")
     add("--tokens", nargs="+", type=positive, default=[2048], help="token counts (default: 2048)")
-    add("--states", choices=("real", *SHAPES), default="real", help="real SmolLM2 states (default), or synthetic")
+    add("--states", choices=(*REAL, *SHAPES), default="real", help="real SmolLM2 states (default), or synthetic")
     add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--max-workspace", type=positive, metavar="MIB", help="opdkern's max_workspace")

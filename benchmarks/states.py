@@ -18,6 +18,7 @@ class Shape(NamedTuple):
     vocabulary: int
 
 
+REAL = ("real", "real-swapped")  # swapped, the larger model is the student
 SHAPES = {
     "tiny": Shape(32, 48, 1_000),
     "smollm2": Shape(576, 960, 49_152),  # 135M and 360M
@@ -75,7 +76,7 @@ def make_batch(source: str, count: int, dtype: torch.dtype, device: torch.device
     """`count` tokens of the real states, or of synthetic ones of a shape in `SHAPES`."""
     torch.manual_seed(0)
     with device:
-        states = _real_states(count, device) if source == "real" else _synthetic_states(SHAPES[source], count)
+        states = _real_states(source, count, device) if source in REAL else _synthetic_states(SHAPES[source], count)
         tokens = states.pop("tokens")
         states = {name: tensor.to(dtype) for name, tensor in states.items()}
         logprobs = _token_logprobs(states["hidden"], states["weight"], tokens)
@@ -96,9 +97,12 @@ def make_batch(source: str, count: int, dtype: torch.dtype, device: torch.device
         )
 
 
-def _real_states(count: int, device: torch.device) -> dict[str, Tensor]:
+def _real_states(source: str, count: int, device: torch.device) -> dict[str, Tensor]:
     with torch.device("cpu"):
         states = torch.load(cached_real_states(), map_location=device)
+    if source == "real-swapped":
+        for name in ("hidden", "weight"):
+            states[name], states[f"teacher_{name}"] = states[f"teacher_{name}"], states[name]
     rows = torch.arange(count) % len(states["tokens"])
     return {name: tensor if name.endswith("weight") else tensor[rows] for name, tensor in states.items()}
 

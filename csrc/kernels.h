@@ -43,10 +43,18 @@ struct Divergence {
   Tile upstream, out;  // out.data is null where no gradient is wanted
 };
 
+struct Draw {
+  const float *norms, *uniforms;
+  float threshold, least_chance;
+  Index* ids;
+  float* chances;
+};
+
 struct Advantages {
   const float *logprobs, *teacher_logprobs;
   const std::uint8_t* mask;  // or null
-  float *out, *sums;
+  float *out, *sums;  // four sums for each segment, as scratch
+  float *means, *raw_means, *clip_fraction;
   Index segment;
   int regulation;
   float low, high;
@@ -65,6 +73,10 @@ struct RowKernels {
   void (*softmax_stats)(Extent, Logits, Tile stats);
   void (*softmax_gradient)(Extent, Logits, Tile stats, SoftmaxGradient);
   void (*divergence)(Extent, Divergence, Tile stats);
+  void (*column_norms)(Extent, Logits, const float* offsets, float* out);
+  Index (*draw_columns)(Index columns, Draw);
+  void (*take_columns)(Extent, Tile source, const Index* ids, Tile out);
+  void (*scale_rows)(Extent, Tile source, const Index* ids, float factor, Tile out);
   void (*advantages)(Extent, Advantages);
   void (*rectify)(Extent, Rectification);  // a row is a turn, and the columns are all turns' entries
 };
@@ -75,9 +87,16 @@ extern const RowKernels baseline_kernels, avx2_kernels, avx512_kernels;
 struct Operand {
   const std::uint16_t* data;
   Index free_stride, depth_stride;
+  const Index* ids;  // or null: which contiguous lines make up the operand
 };
 
-// out[m, n] (+)= a[m, k] b[k, n], summed in fp32. Needs AVX512-BF16; false if memory ran out.
-bool matmul_bf16(Operand a, Operand b, float* out, Index out_stride, Index m, Index n, Index k, bool add, int threads);
+struct Output {
+  float* data;
+  Index stride;
+  const Index* ids;  // or null: the distinct rows that are written
+};
+
+// out[m, n] (+)= a[m, k] b[k, n], summed in fp32. `a` has no ids. Needs AVX512-BF16; false if memory ran out.
+bool matmul_bf16(Operand a, Operand b, Output out, Index m, Index n, Index k, bool add, int threads);
 
 }  // namespace opdkern

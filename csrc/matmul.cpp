@@ -14,18 +14,24 @@ constexpr Index kMaxPartialBytes = 4 << 20;  // for threads that split the depth
 
 struct Product {
   Operand a, b;
-  float* out;
-  Index out_stride, m, n, k;
+  Output out;
+  Index m, n, k;
   bool add;
 };
+
+inline float* row_of(Output out, Index i) { return out.data + (out.ids ? out.ids[i] : i) * out.stride; }
+
+inline Output offset(Output out, Index row, Index column) {
+  return out.ids ? Output{out.data + column, out.stride, out.ids + row} : Output{row_of(out, row) + column, out.stride, {}};
+}
 
 // One strip of a, which is either in place or packed, against one panel of b.
 struct Strip {
   const char* a;
   Index a_row_bytes, a_pair_bytes;
   const Pair* panel;
-  float* out;
-  Index out_stride, width, pairs;
+  float* const* out_rows;  // the strip's own, then those to prefetch for the strip after it
+  Index column, width, pairs;
   bool add;
 };
 
@@ -33,14 +39,15 @@ template <int Rows>
 __attribute__((noinline)) void multiply_strip(const Strip& strip, Prefetcher& next_a, Prefetcher& next_b) {
   __m512 sums[Rows][4];
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * 4; ++i) {
-    sums[i / 4][i % 4] = _mm512_setzero_ps();
-    __builtin_prefetch(strip.out + i / 4 * strip.out_stride + i % 4 * 16, 0, 2);
-  }
+  for (int i = 0; i < Rows * 4; ++i) sums[i / 4][i % 4] = _mm512_setzero_ps();
   const char* a = strip.a;
   const Index row_bytes = strip.a_row_bytes, pair_bytes = strip.a_pair_bytes;
   const Pair *b = strip.panel, *end = b + strip.pairs * kPanel;
-  while (b < end) {
+  // The next strip's output is fetched a little at a time: a burst of misses would stall the arithmetic.
+  const Index rows_per_pause = strip.pairs > 5 * kPairsPerPrefetch ? 1 : strip.pairs > 2 * kPairsPerPrefetch ? 2 : 3;
+  for (Index fetched = 0; b < end;) {
+    for (const Index stop = min(fetched + rows_per_pause, kStrip); fetched < stop; ++fetched)
+      for (int j = 0; j < 4; ++j) __builtin_prefetch(strip.out_rows[kStrip + fetched] + strip.column + j * 16, 0, 2);
     next_a.step();
     next_b.step();
     const Pair* pause = b + min(end - b, kPairsPerPrefetch * kPanel);
@@ -61,11 +68,11 @@ __attribute__((noinline)) void multiply_strip(const Strip& strip, Prefetcher& ne
   }
   const std::uint64_t columns = strip.width >= kPanel ? ~0ull : (1ull << strip.width) - 1;
   const std::uint64_t added = strip.add ? columns : 0;
-  float* const out = strip.out;
-  const Index out_stride = strip.out_stride;
+  float* out[Rows];
+  for (int i = 0; i < Rows; ++i) out[i] = strip.out_rows[i] + strip.column;
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * 4; ++i) {
-    float* target = out + i / 4 * out_stride + i % 4 * 16;
+    float* target = out[i / 4] + i % 4 * 16;
     const __m512 before = _mm512_maskz_loadu_ps(added >> (i % 4 * 16), target);
     _mm512_mask_storeu_ps(target, columns >> (i % 4 * 16), before + sums[i / 4][i % 4]);
   }
@@ -111,12 +118,20 @@ void multiply_on_one_thread(Product p, Pair* scratch) {
         const char* a_bytes = a_in_place ? (const char*)a.data : (const char*)packed_a;
         const Index row_bytes = a_in_place ? 2 * a.free_stride : 4, pair_bytes = a_in_place ? 4 : 4 * kPanel;
 
-        for (Index i = 0; i < height; i += kStrip)
+        for (Index i = 0; i < height; i += kStrip) {
+          const Index rows = min(kStrip, height - i);
+          const bool last_down = m0 + i + rows == p.m;
+          float* out_rows[2 * kStrip];
+          for (Index row = 0; row < kStrip; ++row) {
+            out_rows[row] = row_of(p.out, min(m0 + i + row, p.m - 1)) + n0;
+            const Index next_row = min((last_down ? 0 : m0 + i + rows) + row, p.m - 1);
+            out_rows[kStrip + row] = row_of(p.out, next_row) + (last_down ? next_n : n0);
+          }
           for (Index j = 0; j < width; j += kPanel)
-            kStripKernels[min(kStrip, height - i) - 1](
-                {a_bytes + i * row_bytes, row_bytes, pair_bytes, packed_b + j * pairs,
-                 p.out + (m0 + i) * p.out_stride + n0 + j, p.out_stride, width - j, pairs, p.add || k0 > 0},
-                next_a, next_b);
+            kStripKernels[rows - 1]({a_bytes + i * row_bytes, row_bytes, pair_bytes, packed_b + j * pairs, out_rows,
+                                     j, width - j, pairs, p.add || k0 > 0},
+                                    next_a, next_b);
+        }
       }
     }
   }
@@ -144,8 +159,8 @@ Share cheapest_share(const Product& p, Index threads) {
 
 }  // namespace
 
-bool matmul_bf16(Operand a, Operand b, float* out, Index out_stride, Index m, Index n, Index k, bool add, int threads) {
-  const Share share = cheapest_share({a, b, out, out_stride, m, n, k, add}, m * n * k > (1 << 20) ? threads : 1);
+bool matmul_bf16(Operand a, Operand b, Output out, Index m, Index n, Index k, bool add, int threads) {
+  const Share share = cheapest_share({a, b, out, m, n, k, add}, m * n * k > (1 << 20) ? threads : 1);
   const Index down = ceil_div(m, share.m), across = ceil_div(n, share.n), deep = ceil_div(k, share.k);
   const Index tasks = down * across * deep, scratch_pairs = (kBlockElements + kMaxDepth * kPanel) / 2;
   Pair* scratch = (Pair*)std::aligned_alloc(64, ceil_div(tasks * scratch_pairs + (deep - 1) * m * n, 16) * 64);
@@ -157,9 +172,9 @@ bool matmul_bf16(Operand a, Operand b, float* out, Index out_stride, Index m, In
 #pragma omp for schedule(static, 1)
     for (Index task = 0; task < tasks; ++task) {
       const Index m0 = task % down * share.m, n0 = task / down % across * share.n, layer = task / down / across;
-      const Index k0 = layer * share.k, stride = layer ? n : out_stride;
-      float* target = (layer ? partials + (layer - 1) * m * n : out) + m0 * stride + n0;
-      multiply_on_one_thread({offset(a, m0, k0), offset(b, n0, k0), target, stride, min(share.m, m - m0),
+      const Index k0 = layer * share.k;
+      const Output target = layer ? Output{partials + (layer - 1) * m * n, n, {}} : out;
+      multiply_on_one_thread({offset(a, m0, k0), offset(b, n0, k0), offset(target, m0, n0), min(share.m, m - m0),
                               min(share.n, n - n0), min(share.k, k - k0), add && !layer},
                              scratch + task * scratch_pairs);
     }
@@ -167,7 +182,7 @@ bool matmul_bf16(Operand a, Operand b, float* out, Index out_stride, Index m, In
 #pragma omp for
       for (Index i = 0; i < m; ++i)
         for (Index layer = 1; layer < deep; ++layer)
-          for (Index j = 0; j < n; ++j) out[i * out_stride + j] += partials[((layer - 1) * m + i) * n + j];
+          for (Index j = 0; j < n; ++j) row_of(out, i)[j] += partials[((layer - 1) * m + i) * n + j];
     }
   }
   std::free(scratch);

@@ -23,14 +23,16 @@ using Address = std::uintptr_t;
 using TileArgs = std::tuple<Address, Index, bool>;
 using LogitArgs = std::tuple<TileArgs, float, float>;
 using ExtentArgs = std::tuple<Index, Index, Index, int>;
-using OperandArgs = std::tuple<Address, Index, Index>;
+using OperandArgs = std::tuple<Address, Index, Index, Address>;
+using OutputArgs = std::tuple<Address, Index, Address>;
 
 Tile tile(TileArgs x) { return {(void*)std::get<0>(x), std::get<1>(x), std::get<2>(x)}; }
 Logits logits(LogitArgs x) { return {tile(std::get<0>(x)), std::get<1>(x), std::get<2>(x)}; }
 Extent extent(ExtentArgs x) { return {std::get<0>(x), std::get<1>(x), std::get<2>(x), std::get<3>(x)}; }
 [[maybe_unused]] Operand operand(OperandArgs x) {
-  return {(const std::uint16_t*)std::get<0>(x), std::get<1>(x), std::get<2>(x)};
+  return {(const std::uint16_t*)std::get<0>(x), std::get<1>(x), std::get<2>(x), (const Index*)std::get<3>(x)};
 }
+[[maybe_unused]] Output output(OutputArgs x) { return {(float*)std::get<0>(x), std::get<1>(x), (const Index*)std::get<2>(x)}; }
 
 // The instruction sets that this processor runs, weakest first.
 std::vector<std::pair<std::string, const RowKernels*>> instruction_sets() {
@@ -56,12 +58,15 @@ void span_credit(const Credit& job, [[maybe_unused]] int threads) {
   }
 }
 
-// A fresh buffer otherwise costs a page fault for every 4 KB. Only a hint, so failure does not matter.
-void prefer_huge_pages([[maybe_unused]] Address begin, [[maybe_unused]] Index bytes) {
+enum class Advice { kHugePages, kDiscard };
+
+// Applies to the whole huge pages inside a buffer. Only a hint, so failure does not matter.
+template <Advice A>
+void advise([[maybe_unused]] Address begin, [[maybe_unused]] Index bytes) {
 #ifdef __linux__
   constexpr Address kHugePage = 2 << 20;
   const Address first = (begin + kHugePage - 1) / kHugePage * kHugePage, last = (begin + bytes) / kHugePage * kHugePage;
-  if (first < last) madvise((void*)first, last - first, MADV_HUGEPAGE);
+  if (first < last) madvise((void*)first, last - first, A == Advice::kHugePages ? MADV_HUGEPAGE : MADV_DONTNEED);
 #endif
 }
 
@@ -95,11 +100,38 @@ PYBIND11_MODULE(_native, module) {
           },
           without_gil)
       .def(
+          "column_norms",
+          [](const RowKernels& self, ExtentArgs size, LogitArgs student, Address offsets, Address out) {
+            self.column_norms(extent(size), logits(student), (float*)offsets, (float*)out);
+          },
+          without_gil)
+      .def(
+          "draw_columns",
+          [](const RowKernels& self, Index columns, std::array<Address, 4> at, float threshold, float least_chance) {
+            return self.draw_columns(
+                columns, {(float*)at[0], (float*)at[1], threshold, least_chance, (Index*)at[2], (float*)at[3]});
+          },
+          without_gil)
+      .def(
+          "take_columns",
+          [](const RowKernels& self, ExtentArgs size, TileArgs source, Address ids, TileArgs out) {
+            self.take_columns(extent(size), tile(source), (Index*)ids, tile(out));
+          },
+          without_gil)
+      .def(
+          "scale_rows",
+          [](const RowKernels& self, ExtentArgs size, TileArgs source, Address ids, float factor, TileArgs out) {
+            self.scale_rows(extent(size), tile(source), (Index*)ids, factor, tile(out));
+          },
+          without_gil)
+      .def(
           "advantages",
-          [](const RowKernels& self, ExtentArgs size, Address logprobs, Address teacher_logprobs, Address mask,
-             Address out, Address sums, Index segment, int regulation, float low, float high) {
-            self.advantages(extent(size), {(float*)logprobs, (float*)teacher_logprobs, (std::uint8_t*)mask, (float*)out,
-                                           (float*)sums, segment, regulation, low, high});
+          [](const RowKernels& self, ExtentArgs size, std::array<Address, 7> at, int regulation, float low, float high) {
+            constexpr Index kSegment = 4096;  // tokens in a task, so that one long packed row is still spread out
+            const Extent tokens = extent(size);
+            std::vector<float> sums(4 * tokens.rows * ((tokens.columns + kSegment - 1) / kSegment));
+            self.advantages(tokens, {(float*)at[0], (float*)at[1], (std::uint8_t*)at[2], (float*)at[3], sums.data(),
+                                     (float*)at[4], (float*)at[5], (float*)at[6], kSegment, regulation, low, high});
           },
           without_gil)
       .def(
@@ -116,14 +148,15 @@ PYBIND11_MODULE(_native, module) {
 #ifdef __x86_64__
   module.def(
       "matmul_bf16",
-      [](OperandArgs a, OperandArgs b, Address out, Index stride, Index m, Index n, Index k, bool add, int threads) {
-        if (!matmul_bf16(operand(a), operand(b), (float*)out, stride, m, n, k, add, threads)) throw std::bad_alloc();
+      [](OperandArgs a, OperandArgs b, OutputArgs out, Index m, Index n, Index k, bool add, int threads) {
+        if (!matmul_bf16(operand(a), operand(b), output(out), m, n, k, add, threads)) throw std::bad_alloc();
       },
       without_gil);
 #endif
 
   module.def("instruction_sets", instruction_sets, py::return_value_policy::reference);
-  module.def("prefer_huge_pages", prefer_huge_pages);
+  module.def("prefer_huge_pages", advise<Advice::kHugePages>);
+  module.def("discard_pages", advise<Advice::kDiscard>);
 #ifdef _OPENMP
   module.attr("threaded") = true;
 #else

@@ -17,7 +17,13 @@ inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline std::uint32_t first_lanes(Index count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
 
 inline Operand offset(Operand x, Index free, Index depth) {
-  return {x.data + free * x.free_stride + depth * x.depth_stride, x.free_stride, x.depth_stride};
+  if (!x.ids) return {x.data + free * x.free_stride + depth * x.depth_stride, x.free_stride, x.depth_stride, nullptr};
+  const bool along_depth = x.depth_stride == 1;
+  return {x.data + (along_depth ? depth : free), x.free_stride, x.depth_stride, x.ids + (along_depth ? free : depth)};
+}
+
+inline const std::uint16_t* line_of(Operand x, Index i) {
+  return x.data + (x.ids ? x.ids[i] : i) * (x.depth_stride == 1 ? x.free_stride : x.depth_stride);
 }
 
 inline __m512i load_up_to_32(const std::uint16_t* source, Index count) {
@@ -32,11 +38,11 @@ inline void pack_interleaving(Operand x, Index width, Index depth, Pair* panels)
   const Words high = low + 16;
   const Index pairs = ceil_div(depth, 2);
   for (Index pair = 0; pair < pairs; ++pair) {
-    const std::uint16_t* line = x.data + 2 * pair * x.depth_stride;
+    const std::uint16_t *line = line_of(x, 2 * pair), *second_line = line_of(x, min(2 * pair + 1, depth - 1));
     const Index second_width = 2 * pair + 1 < depth ? width : 0;
     for (Index i = 0; i < ceil_div(width, kPanel) * kPanel; i += 32) {
       const __m512i even = load_up_to_32(line + i, width - i);
-      const __m512i odd = load_up_to_32(line + x.depth_stride + i, second_width - i);
+      const __m512i odd = load_up_to_32(second_line + i, second_width - i);
       Pair* target = panels + (i / kPanel * pairs + pair) * kPanel + i % kPanel;
       _mm512_store_si512(target, _mm512_permutex2var_epi16(even, (__m512i)low, odd));
       _mm512_store_si512(target + 16, _mm512_permutex2var_epi16(even, (__m512i)high, odd));
@@ -50,11 +56,12 @@ inline void pack_transposing(Operand x, Index width, Index depth, Pair* panels) 
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
   const Index pairs = ceil_div(depth, 2);
   for (Index i = 0; i < ceil_div(width, kPanel) * kPanel; i += 16) {
+    const std::uint16_t* starts[16];
+    for (int j = 0; j < 16; ++j) starts[j] = line_of(x, min(i + j, width - 1));
     for (Index pair = 0; pair < pairs; pair += 16) {
       __m512i lines[16], shuffled[16];
 #pragma GCC unroll 16
-      for (int j = 0; j < 16; ++j)
-        lines[j] = load_up_to_32(x.data + (i + j) * x.free_stride + 2 * pair, i + j < width ? depth - 2 * pair : 0);
+      for (int j = 0; j < 16; ++j) lines[j] = load_up_to_32(starts[j] + 2 * pair, i + j < width ? depth - 2 * pair : 0);
 #pragma GCC unroll 4
       for (int round = 0; round < 4; ++round) {
 #pragma GCC unroll 8
@@ -80,26 +87,29 @@ inline void pack(Operand x, Index width, Index depth, Pair* panels) {
 // Pulls a block of an operand into cache a few lines at a time, while the block before it is multiplied.
 class Prefetcher {
  public:
-  Prefetcher() = default;
-  Prefetcher(Operand x, Index width, Index depth, Index steps) : run_((const char*)x.data) {
+  Prefetcher(Operand x, Index width, Index depth, Index steps) : x_(x) {
     const bool along_depth = x.depth_stride == 1;
-    stride_ = 2 * (along_depth ? x.free_stride : x.depth_stride);
     run_bytes_ = 2 * (along_depth ? depth : width);
-    runs_left_ = along_depth ? width : depth;
-    lines_per_step_ = ceil_div(runs_left_ * ceil_div(run_bytes_, 64), steps);
+    runs_ = along_depth ? width : depth;
+    lines_per_step_ = ceil_div(runs_ * ceil_div(run_bytes_, 64), steps);
   }
 
   __attribute__((always_inline)) void step() {
-    for (Index i = 0; i < lines_per_step_ && runs_left_ > 0; ++i) {
-      _mm_prefetch(run_ + position_, _MM_HINT_T1);
-      position_ += 64;
-      if (position_ >= run_bytes_) position_ = 0, run_ += stride_, --runs_left_;
+    const char* next = next_;
+    for (Index lines = lines_per_step_; lines > 0; --lines, next += 64) {
+      if (__builtin_expect(next >= end_, false)) {
+        if (started_ == runs_) return void(lines_per_step_ = 0);
+        next = (const char*)line_of(x_, started_++), end_ = next + run_bytes_;
+      }
+      _mm_prefetch(next, _MM_HINT_T1);
     }
+    next_ = next;
   }
 
  private:
-  const char* run_ = nullptr;
-  Index stride_ = 0, run_bytes_ = 0, runs_left_ = 0, lines_per_step_ = 0, position_ = 0;
+  Operand x_;
+  const char *next_ = nullptr, *end_ = nullptr;
+  Index run_bytes_, runs_, lines_per_step_, started_ = 0;
 };
 
 }  // namespace

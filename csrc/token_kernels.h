@@ -33,6 +33,15 @@ void advantages(Extent extent, Advantages shared_job) {
     });
     for (int i = 0; i < 4; ++i) job.sums[4 * task + i] = totals[i];
   });
+  double clipped = 0, scored = 0;
+  for (Index row = 0; row < extent.rows; ++row) {
+    double totals[4] = {};
+    for (Index i = 0; i < 4 * segments; ++i) totals[i % 4] += shared_job.sums[4 * segments * row + i];
+    shared_job.raw_means[row] = totals[3] ? totals[0] / totals[3] : 0;
+    shared_job.means[row] = totals[3] ? totals[1] / totals[3] : 0;
+    clipped += totals[2], scored += totals[3];
+  }
+  *shared_job.clip_fraction = scored ? clipped / scored : 0;
 }
 
 void rectify(Extent extent, Rectification shared_job) {

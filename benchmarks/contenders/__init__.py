@@ -20,11 +20,12 @@ def _compiled(build: Callable[..., Forward]) -> Callable[..., Forward]:
     return lambda loss, **options: torch.compile(build(loss, **options), dynamic=False)
 
 
-OURS = ("opdkern", "opdkern-compiled")
+OURS = ("opdkern", "opdkern-compiled", "opdkern-approximate")
 CONTENDERS = {
     "floor": Contender(pytorch.bare_products, (*BETAS, "top_k", *OBJECTIVES)),
     "opdkern": Contender(ours.build, LOSSES),
     "opdkern-compiled": Contender(_compiled(ours.build), LOSSES),
+    "opdkern-approximate": Contender(partial(ours.build, approximate=True), ("reverse_kl",)),
     "eager": Contender(pytorch.plain, LOSSES),
     "compiled": Contender(_compiled(pytorch.plain), LOSSES),
     "liger": Contender(liger.chunked, (*BETAS, *OBJECTIVES)),

@@ -8,7 +8,7 @@ from benchmarks.losses import ADVANTAGE_BOUNDS, CLIP, OBJECTIVES, TOP_K, Forward
 from benchmarks.states import Batch, as_sequences
 
 
-def build(loss: str, max_workspace: int | None = None) -> Forward:
+def build(loss: str, max_workspace: int | None = None, approximate: bool = False) -> Forward:
     import opdkern
 
     common: dict[str, Any] = {"max_workspace": max_workspace}
@@ -29,7 +29,7 @@ def build(loss: str, max_workspace: int | None = None) -> Forward:
         return values, stats["response_mean"], stats["raw_response_mean"], stats["clip_fraction"]
 
     forwards: dict[str, Forward] = {
-        "reverse_kl": divergence(kind="reverse_kl"),
+        "reverse_kl": divergence(kind="reverse_kl", approximate=approximate),
         "forward_kl": divergence(kind="forward_kl"),
         "jsd": divergence(kind="jsd"),
         "top_k": divergence(top_k=TOP_K),

@@ -1,5 +1,6 @@
 """The CUDA back end: cuBLAS for the products and Triton for the rows."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,12 +10,11 @@ from opdkern.kernels import triton_kernels
 from opdkern.kernels.interface import (
     KINDS,
     REGULATIONS,
-    SEGMENT,
     Backend,
     Logits,
     Rectification,
     SoftmaxGradient,
-    advantage_buffers,
+    advantage_stats,
 )
 from opdkern.kernels.portable import Portable
 
@@ -23,6 +23,8 @@ BLOCK = 2048
 LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 ID_BLOCK = 256
 TURN_BLOCK = 512
+# The advantage kernel gives each program this many tokens, so that one long packed row is still spread out.
+SEGMENT = 4096
 
 
 def _tile(tensor: Tensor) -> tuple[Tensor, int]:
@@ -108,19 +110,21 @@ class Triton(Backend):
         regulation: str | None,
         low: float,
         high: float,
-    ) -> tuple[Tensor, Tensor]:
-        out, sums = advantage_buffers(logprobs)
+        with_stats: bool,
+    ) -> list[Tensor]:
+        length = logprobs.shape[-1] if logprobs.dim() else 1
+        out, sums = torch.empty_like(logprobs), logprobs.new_empty(*logprobs.shape[:-1], math.ceil(length / SEGMENT), 4)
         if out.numel():
             self.launch(
                 triton_kernels.advantages_kernel,
                 sums.numel() // 4,
                 *(logprobs, teacher_logprobs, out if mask is None else mask.view(torch.uint8), out, sums),
-                *(logprobs.shape[1], float(low), float(high)),
+                *(length, float(low), float(high)),
                 REGULATION=REGULATIONS.index(regulation),
                 MASKED=mask is not None,
                 BLOCK=SEGMENT,
             )
-        return out, sums
+        return [out, *advantage_stats(sums.sum(-2))] if with_stats else [out]
 
     def rectify(self, inputs: Rectification, mixture: bool) -> Tensor:
         out = torch.empty_like(inputs.logprobs)

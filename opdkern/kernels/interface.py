@@ -15,8 +15,8 @@ REGULATIONS = (None, "clip", "log_scale")
 LOGIT_FLOOR = -1e30
 # Token ids travel beside the statistics, as fp32.
 MAX_VOCAB = 2**24
-# The advantage kernel gives each task this many tokens, so that one long packed row is still spread out.
-SEGMENT = 4096
+# How many chosen rows of a head to copy at once, where a product cannot read them in place.
+GATHERED_ROWS = 512
 
 
 class Logits(NamedTuple):
@@ -94,6 +94,22 @@ class Backend(ABC):
         """Allocates a large buffer."""
         return torch.empty(shape, dtype=dtype, device=device)
 
+    def discard(self, buffer: Tensor) -> None:  # noqa: B027
+        """Says that a contiguous part of a buffer will not be read again, so that its memory may go back early."""
+
+    def scale_rows(self, source: Tensor, factor: Tensor, out: Tensor, ids: Tensor | None = None) -> None:
+        """`out = source * factor`, rounded once. Given `ids`, from those rows of `source`, and zero for an id of -1."""
+        if ids is None:
+            out.copy_(source * factor)
+            return
+        out.zero_()
+        for rows in (ids >= 0).nonzero()[:, 0].split(GATHERED_ROWS):
+            out[rows] = (source[ids[rows]] * factor).to(out.dtype)
+
+    def multiply_at(self, a: Tensor, matrix: Tensor, ids: Tensor, out: Tensor, *, transposed: bool) -> bool:
+        """`out = a @ matrix[ids]`, or by its transpose, if that can be done without a copy. Returns whether it was."""
+        return False
+
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
         """`out = a @ b`, or `out += a @ b`, with no rounding to the operands' type. Operands may be transposed."""
@@ -131,10 +147,11 @@ class Backend(ABC):
         regulation: str | None,
         low: float,
         high: float,
-    ) -> tuple[Tensor, Tensor]:
-        """Regulated advantages of contiguous [rows, length] inputs, and sums over each `SEGMENT` of each row.
+        with_stats: bool,
+    ) -> list[Tensor]:
+        """Regulated advantages of contiguous inputs.
 
-        The sums are [rows, segments, 4]: raw advantages, regulated ones, tokens clipped and tokens scored.
+        `with_stats` adds their means over the last dimension, the same before regulation, and the share clipped.
         """
 
     @abstractmethod
@@ -142,6 +159,13 @@ class Backend(ABC):
         """The rectified gaps, zero on padding. Sources are mixed as probabilities, or else as log-probs."""
 
 
-def advantage_buffers(logprobs: Tensor) -> tuple[Tensor, Tensor]:
-    rows, length = logprobs.shape
-    return logprobs.new_empty(rows, length), logprobs.new_empty(rows, (length + SEGMENT - 1) // SEGMENT, 4)
+def advantage_stats(sums: Tensor) -> list[Tensor]:
+    """From [..., 4] sums over each row: of raw advantages, regulated ones, tokens clipped and tokens scored."""
+    raw, regulated, clipped, scored = sums.unbind(-1)
+    lengths = scored.clamp(min=1)
+    return [regulated / lengths, raw / lengths, clipped.sum() / scored.sum().clamp(min=1)]
+
+
+def advantage_buffers(logprobs: Tensor) -> list[Tensor]:
+    new, rows = logprobs.new_empty, logprobs.shape[:-1]
+    return [new(logprobs.shape), new(rows), new(rows), new(())]

@@ -1,5 +1,7 @@
 """The CPU back end: the C++ kernels of csrc/."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,6 @@ from opdkern import _native  # type: ignore[attr-defined]
 from opdkern.kernels.interface import (
     KINDS,
     REGULATIONS,
-    SEGMENT,
     Logits,
     Rectification,
     SoftmaxGradient,
@@ -45,12 +46,19 @@ def _extent(tile: Tensor, first_column: int = 0) -> tuple[int, int, int, int]:
     return tile.shape[0], tile.shape[1], first_column, torch.get_num_threads()
 
 
-def _operand(matrix: Tensor) -> tuple[int, int, int]:
+def _operand(matrix: Tensor, ids: Tensor | None = None) -> tuple[int, int, int, int]:
     free_stride, depth_stride = (
         1 if size == 1 else step for size, step in zip(matrix.shape, matrix.stride(), strict=True)
     )
     assert 1 in (free_stride, depth_stride)
-    return _address(matrix), free_stride, depth_stride
+    return _address(matrix), free_stride, depth_stride, _address(ids)
+
+
+def _product(
+    a: Tensor, b: Tensor, out: Tensor, add: bool, b_ids: Tensor | None = None, out_ids: Tensor | None = None
+) -> None:
+    target, sizes = (*_tile(out)[:2], _address(out_ids)), (len(a), out.shape[1], a.shape[1])
+    _native.matmul_bf16(_operand(a), _operand(b.T, b_ids), target, *sizes, add, torch.get_num_threads())
 
 
 class Native(Portable):
@@ -72,12 +80,44 @@ class Native(Portable):
         _native.prefer_huge_pages(buffer.data_ptr(), buffer.nbytes)
         return buffer
 
+    def discard(self, buffer: Tensor) -> None:
+        _native.discard_pages(buffer.data_ptr(), buffer.nbytes)
+
+    def scale_rows(self, source: Tensor, factor: Tensor, out: Tensor, ids: Tensor | None = None) -> None:
+        if out.dtype not in self.tile_dtypes:
+            return super().scale_rows(source, factor, out, ids)
+        self._kernels.scale_rows(_extent(out), _tile(source), _address(ids), float(factor), _tile(out))
+
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
         if a.dtype != torch.bfloat16:
             return super().matmul(a, b, out, add=add)
-        address, stride, _ = _tile(out)
-        threads = torch.get_num_threads()
-        _native.matmul_bf16(_operand(a), _operand(b.T), address, stride, *out.shape, a.shape[1], add, threads)
+        _product(a, b, out, add)
+
+    def multiply_at(self, a: Tensor, matrix: Tensor, ids: Tensor, out: Tensor, *, transposed: bool) -> bool:
+        # The ids choose along the one dimension that is not contiguous.
+        possible = a.dtype == torch.bfloat16 and matrix.stride(0) > 1 and min(matrix.shape) > 1
+        if possible:
+            _product(a, matrix.T if transposed else matrix, out, False, b_ids=ids)
+        return possible
+
+    def add_product_at(self, a: Tensor, b: Tensor, out: Tensor, ids: Tensor) -> None:
+        if a.dtype != torch.bfloat16:
+            return super().add_product_at(a, b, out, ids)
+        _product(a, b, out, True, out_ids=ids)
+
+    def draw_columns(self, norms: Tensor, uniforms: Tensor, threshold: float, least: float) -> tuple[Tensor, Tensor]:
+        ids, chances = torch.empty_like(norms, dtype=torch.long), torch.empty_like(norms)
+        addresses = [_address(x) for x in (norms, uniforms, ids, chances)]
+        count = self._kernels.draw_columns(len(norms), addresses, threshold, least)
+        return ids[:count], chances[:count]
+
+    def take_columns(self, tile: Tensor, ids: Tensor, out: Tensor) -> None:
+        self._kernels.take_columns(_extent(out), _tile(tile), _address(ids), _tile(out))
+
+    def column_norms(self, logits: Logits, offsets: Tensor) -> Tensor:
+        out = logits.raw.new_empty(logits.raw.shape[1])
+        self._kernels.column_norms(_extent(logits.raw), _logits(logits), _address(offsets), _address(out))
+        return out
 
     def softmax_stats(self, logits: Logits, stats: Tensor) -> None:
         self._kernels.softmax_stats(_extent(logits.raw), _logits(logits), _tile(stats))
@@ -110,11 +150,13 @@ class Native(Portable):
         regulation: str | None,
         low: float,
         high: float,
-    ) -> tuple[Tensor, Tensor]:
-        out, sums = advantage_buffers(logprobs)
-        addresses = map(_address, (logprobs, teacher_logprobs, mask, out, sums))
-        self._kernels.advantages(_extent(logprobs), *addresses, SEGMENT, REGULATIONS.index(regulation), low, high)
-        return out, sums
+        with_stats: bool,
+    ) -> list[Tensor]:
+        results, shape = advantage_buffers(logprobs), logprobs.shape
+        extent = math.prod(shape[:-1]), math.prod(shape[-1:]), 0, torch.get_num_threads()
+        addresses = [_address(logprobs), _address(teacher_logprobs), _address(mask), *map(Tensor.data_ptr, results)]
+        self._kernels.advantages(extent, addresses, REGULATIONS.index(regulation), low, high)
+        return results if with_stats else results[:1]
 
     def rectify(self, inputs: Rectification, mixture: bool) -> Tensor:
         out = self.empty(inputs.logprobs.shape, torch.float32, inputs.logprobs.device)

@@ -1,13 +1,21 @@
 """The back end in plain torch, for any device and for fp64. It follows the same formulas as csrc/rows.cpp."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opdkern.kernels.interface import LOGIT_FLOOR, SEGMENT, Backend, Logits, Rectification, SoftmaxGradient, Stat
+from opdkern.kernels.interface import (
+    GATHERED_ROWS,
+    LOGIT_FLOOR,
+    Backend,
+    Logits,
+    Rectification,
+    SoftmaxGradient,
+    Stat,
+    advantage_stats,
+)
 
 # Row functions work on part of a tile at a time, which bounds their dozen temporaries. On a CPU that is what stays in
 # cache. Elsewhere each operation is a launch, so it is a fixed share of the tile.
@@ -100,7 +108,7 @@ def _put(tile: Tensor, first_column: int, ids: Tensor, values: Tensor) -> Tensor
     return tile
 
 
-def _write_gradient(gradient: Tensor, logits: Logits, out: Tensor) -> None:
+def write_gradient(gradient: Tensor, logits: Logits, out: Tensor) -> None:
     if logits.cap:
         gradient /= (logits.raw.to(gradient.dtype) * (logits.scale / logits.cap)).cosh_().square_()
     out.copy_(gradient.mul_(logits.scale))
@@ -169,6 +177,31 @@ class Portable(Backend):
         # Autocast leaves in-place products alone.
         out.addmm_(a, b, beta=int(add))
 
+    def add_product_at(self, a: Tensor, b: Tensor, out: Tensor, ids: Tensor) -> None:
+        """`out[ids] += a @ b`, for distinct ids."""
+        for rows, part in zip(a.split(GATHERED_ROWS), ids.split(GATHERED_ROWS), strict=True):
+            product = out.new_empty(len(part), out.shape[1])
+            self.matmul(rows, b, product, add=False)
+            out.index_add_(0, part, product)
+
+    def draw_columns(self, norms: Tensor, uniforms: Tensor, threshold: float, least: float) -> tuple[Tensor, Tensor]:
+        """The ids whose chance, `norm / threshold` kept within [least, 1], beats their uniform; and those chances."""
+        chances = (norms / threshold).clamp_(least, 1)
+        ids = (~(uniforms >= chances)).nonzero()[:, 0]  # a NaN keeps its column, and so reaches the loss
+        return ids, chances[ids]
+
+    def take_columns(self, tile: Tensor, ids: Tensor, out: Tensor) -> None:
+        torch.gather(tile, 1, ids.expand(len(tile), -1), out=out)
+
+    def column_norms(self, logits: Logits, offsets: Tensor) -> Tensor:
+        """The norm of each column of `exp(logits - offsets[:, None])`."""
+        squares = logits.raw.new_zeros(logits.raw.shape[1])
+        for block in _blocks(logits):
+            squares += (
+                logit_values(_rows(logits, block), self.sum_dtype).sub_(offsets[block, None]).mul_(2).exp_().sum(0)
+            )
+        return squares.sqrt_()
+
     def softmax_stats(self, logits: Logits, stats: Tensor) -> None:
         for block in _blocks(logits):
             _fill_softmax_stats(logit_values(_rows(logits, block), self.sum_dtype), stats[block])
@@ -180,7 +213,7 @@ class Portable(Backend):
             _put(values, first_column, _column(stats, Stat.PEAK_INDEX), peak)
             logprobs = values.sub_(peak).sub_(_column(stats, Stat.LOG_SUM))
             dense = logprobs.exp() * (coefficients[:, :1] + coefficients[:, 1:] * logprobs)
-            _write_gradient(_put(dense, first_column, ids, id_values), _rows(logits, block), out[block])
+            write_gradient(_put(dense, first_column, ids, id_values), _rows(logits, block), out[block])
 
     def divergence(
         self,
@@ -204,7 +237,7 @@ class Portable(Backend):
                 _put(values, first_column, peak_index, _column(stats[block], Stat.PEAK))
                 _put(teacher_values, first_column, peak_index, _column(stats[block], Stat.TEACHER_AT_PEAK))
                 gradient = _divergence_gradient(values, teacher_values, stats[block], kind, beta)
-                _write_gradient(gradient.mul_(upstream[block]), _rows(student, block), out[block])
+                write_gradient(gradient.mul_(upstream[block]), _rows(student, block), out[block])
 
     def advantages(
         self,
@@ -214,17 +247,16 @@ class Portable(Backend):
         regulation: str | None,
         low: float,
         high: float,
-    ) -> tuple[Tensor, Tensor]:
+        with_stats: bool,
+    ) -> list[Tensor]:
         scored = torch.ones_like(logprobs, dtype=torch.bool) if mask is None else mask
         raw = torch.where(scored, teacher_logprobs - logprobs, 0)
         regulated = regulate(raw, regulation, low, high)
+        if not with_stats:
+            return [regulated]
         clipped = ((raw < low) | (raw > high)) & (regulation == "clip")
-        terms = torch.stack([raw, regulated, clipped.to(raw.dtype), scored.to(raw.dtype)], -1)
-        segments = math.ceil(raw.shape[1] / SEGMENT)
-        sums = raw.new_empty(len(raw), segments, 4)
-        for segment in range(segments):
-            sums[:, segment] = terms[:, segment * SEGMENT : (segment + 1) * SEGMENT].sum(1)
-        return regulated, sums
+        sums = [terms.sum(-1, dtype=raw.dtype) for terms in (raw, regulated, clipped, scored)]
+        return [regulated, *advantage_stats(torch.stack(sums, -1))]
 
     def rectify(self, inputs: Rectification, mixture: bool) -> Tensor:
         first_token, tokens, logprobs, teacher, cross, weights, alpha = inputs

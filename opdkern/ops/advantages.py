@@ -1,6 +1,5 @@
 """Per-token constants for the policy losses: regulated OPD advantages, group advantages and rollout weights."""
 
-import math
 from typing import Any, Literal
 
 import torch
@@ -27,20 +26,19 @@ def checked_bounds(regulation: Regulation, bounds: tuple[float, float]) -> tuple
     return float(pair[0]), float(pair[1])
 
 
-def _advantages(
-    logprobs: Tensor, teacher_logprobs: Tensor, mask: Tensor | None, *options: Any
-) -> tuple[Tensor, Tensor]:
+def _advantages(logprobs: Tensor, teacher_logprobs: Tensor, mask: Tensor | None, *options: Any) -> list[Tensor]:
     inputs = logprobs.contiguous(), teacher_logprobs.contiguous(), None if mask is None else mask.contiguous()
     return kernels.select(logprobs.device, logprobs.dtype).advantages(*inputs, *options)
 
 
 register(
     "advantages",
-    "(Tensor logprobs, Tensor teacher_logprobs, Tensor? mask, str? regulation, float low, float high)"
-    " -> (Tensor, Tensor)",
+    "(Tensor logprobs, Tensor teacher_logprobs, Tensor? mask, str? regulation, float low, float high,"
+    " bool with_stats) -> Tensor[]",
     _advantages,
-    lambda logprobs, *_: advantage_buffers(logprobs),
+    lambda logprobs, *rest: advantage_buffers(logprobs)[: 4 if rest[-1] else 1],
 )
+_fused_advantages = torch.ops.opdkern.advantages.default
 
 
 def _constant_pair(names: tuple[str, str], first: Tensor, second: Tensor, mask: Tensor | None) -> list[Tensor]:
@@ -51,7 +49,7 @@ def _constant_pair(names: tuple[str, str], first: Tensor, second: Tensor, mask: 
     if mask is not None:
         checks.per_token("mask", mask, first.shape, first.device)
     dtype = torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
-    return [first.detach().to(dtype), second.detach().to(dtype)]
+    return [x.detach().to(dtype) if x.requires_grad or x.dtype != dtype else x for x in (first, second)]
 
 
 def opd_advantages(
@@ -70,23 +68,11 @@ def opd_advantages(
     """
     low, high = checked_bounds(regulation, bounds)
     pair = _constant_pair(("logprobs", "teacher_logprobs"), logprobs, teacher_logprobs, mask)
-    shape = logprobs.shape
-    flat = math.prod(shape[:-1]), shape[-1] if shape else 1
-    flat_mask = None if mask is None else mask.bool().reshape(flat)
-    advantages, sums = torch.ops.opdkern.advantages.default(
-        *(x.reshape(flat) for x in pair), flat_mask, regulation, low, high
-    )
-    advantages = advantages.view(shape)
+    scored = None if mask is None else mask.bool()
+    advantages, *stats = _fused_advantages(*pair, scored, regulation, low, high, return_stats)
     if not return_stats:
         return advantages
-    sums = sums.sum(1)
-    raw_means, means = (sums[:, :2] / sums[:, 3:].clamp(min=1)).unbind(1)
-    clipped, scored = sums[:, 2:].sum(0).unbind()
-    return advantages, {
-        "response_mean": means.reshape(shape[:-1]),
-        "raw_response_mean": raw_means.reshape(shape[:-1]),
-        "clip_fraction": clipped / scored.clamp(min=1),
-    }
+    return advantages, {"response_mean": stats[0], "raw_response_mean": stats[1], "clip_fraction": stats[2]}
 
 
 def group_advantages(rewards: Tensor, groups: Tensor, *, normalize_std: bool = True) -> Tensor:

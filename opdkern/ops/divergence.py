@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from opdkern.kernels.interface import KINDS, MAX_VOCAB
@@ -26,6 +27,7 @@ def linear_divergence(
     temperature: float = 1.0,
     top_k: int | None = None,
     renormalize: bool = False,
+    approximate: bool = False,
     mask: Tensor | None = None,
     weights: Tensor | None = None,
     reduction: Reduction = "token_mean",
@@ -40,10 +42,11 @@ def linear_divergence(
     KL(q || p); or "jsd", beta KL(q || m) + (1 - beta) KL(p || m) with m = beta q + (1 - beta) p; beta defaults to 0.5.
     That formula fades to zero at both ends, so beta=0 itself means the forward KL and beta=1 the reverse KL.
     `top_k` sums over the student's k likeliest tokens only, and `renormalize` first rescales both models to them.
-    The teacher gets no gradient.
+    `approximate` trains the reverse KL on a random sample of the vocabulary, on a CPU. The teacher gets no gradient.
 
     Returns the loss, and with `return_stats` also a dict of per-token "divergence" and "entropy" (the student's), and
     with `top_k` "student_mass" and "teacher_mass". Given `tokens`, it also has their "logprobs" and "teacher_logprobs".
+    With `approximate` it has the "kept_share" of the vocabulary, which is 1 where the call was exact after all.
     docs/losses.md describes the options that all losses share.
     """
     student = projected_model("", hidden, head, temperature)
@@ -59,7 +62,7 @@ def linear_divergence(
             "tokenizer and differ only in padding, give both Heads vocab_size=len(tokenizer)"
         )
     options = kind, beta, top_k, renormalize, mask, weights, reduction, normalizer, max_workspace, return_stats
-    return _divergence(student, teacher, *options, tokens)
+    return _divergence(student, teacher, *options, tokens, approximate)
 
 
 def divergence(
@@ -114,6 +117,7 @@ def _divergence(
     max_workspace: int | None,
     return_stats: bool,
     tokens: Tensor | None = None,
+    approximate: bool = False,
 ) -> Any:
     kind, beta = kind_and_beta(kind, beta)
     checks.count("top_k", top_k)
@@ -132,7 +136,19 @@ def _divergence(
         top_k=None if top_k is None else min(top_k, spec.vocab),
         renormalize=bool(renormalize),
     )
-    return reduced(operands, spec, Reducer(operands, spec, weights, reduction, normalizer), return_stats, tokens)
+    reducer = Reducer(operands, spec, weights, reduction, normalizer)
+    if kind != "reverse_kl" or top_k is not None:
+        checks.unused("approximate", approximate, False, 'kind="reverse_kl" over the whole vocabulary')
+    if not reducer.is_scalar:
+        checks.unused(
+            "approximate", approximate, False, "a reduction to one number; pass per-token factors as weights="
+        )
+    if approximate and schedules.suits_sampling(operands, spec):
+        operands, spec = operands._replace(seed=torch.randint(2**62, (), device="cpu")), spec._replace(sampled=True)
+    result = reduced(operands, spec, reducer, return_stats, tokens)
+    if approximate and return_stats and not spec.sampled:
+        result[1]["kept_share"] = reducer.scored.to(reducer.dtype)
+    return result
 
 
 def reduced(operands: Operands, spec: Spec, reducer: Reducer, return_stats: bool, tokens: Tensor | None) -> Any:

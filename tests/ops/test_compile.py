@@ -5,7 +5,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import opdkern
 from opdkern.ops.engine import library
-from opdkern.ops.engine.forward import Scored
+from opdkern.ops.engine.results import Scored
 from opdkern.ops.engine.problem import Needs, Operands, Spec
 
 CALLS = {
@@ -84,7 +84,9 @@ def test_registration(best_device, single_pass):
     scored = Scored(*library.score(*arguments))
     if single_pass:
         scored.head_store.nan_to_num_()
-        torch.library.opcheck(library.finish, (*common, *scored[1:3], *scored[4:], upstream[0, 0]))
+        torch.library.opcheck(library.finish, (*common, *scored[1:3], *scored[4:], upstream[0, 0], False))
     else:
         torch.library.opcheck(library.recompute, (*common, *scored[1:4], upstream))
-    torch.library.opcheck(torch.ops.opdkern.advantages, (upstream, upstream * 2, upstream > 0.5, "clip", -1.0, 0.5))
+    torch.library.opcheck(
+        torch.ops.opdkern.advantages, (upstream, upstream * 2, upstream > 0.5, "clip", -1.0, 0.5, True)
+    )

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from oracle import KINDS, LOSSES, TOLERANCE, check, error, peaked, quick, seeds
 
 import opdkern
+from opdkern.ops.engine.sources import Projection, padded
 from opdkern.ops.engine.top_k import top_ids
 
 
@@ -88,3 +89,24 @@ def test_the_product_at_any_edge_layout_and_thread_count(best_device, m, n, k, f
         backend.matmul(a, b, out, add=add)
     assert error(out, want) < 1e-5
     assert whole.isnan().sum() == whole.numel() - m * n
+
+
+@settings(quick, max_examples=40)
+@given(m=sizes, count=sizes, width=sizes, threads=st.integers(1, 7))
+def test_products_at_chosen_rows_of_a_head(m, count, width, threads):
+    backend = opdkern.kernels.select(torch.device("cpu"), torch.float32)
+    dtype, ids = backend.operand_dtype(torch.bfloat16), torch.randperm(2 * count)[:count]
+    hidden, gradient = (torch.randn(m, size).add_(1).to(dtype) for size in (width, count))
+    # The rows that are not chosen hold NaN, which any stray read shows.
+    weight, sums = (torch.full((2 * count, width), torch.nan, dtype=each) for each in (dtype, torch.float32))
+    weight[ids], sums[ids] = torch.randn(count, width).add_(1).to(dtype), 1.0
+    projection = Projection(backend, hidden, weight, None, dtype, 1.0, 0.0)
+    projection.buffer, combined = torch.empty(m * padded(count)), torch.empty(m, width)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        logits = projection.at_ids(hidden, ids).raw
+        projection.combine(gradient, ids, combined)
+        backend.add_product_at(gradient.T, hidden, sums, ids)
+    assert error(logits, hidden.double() @ weight[ids].double().T) < 1e-5
+    assert error(combined, gradient.double() @ weight[ids].double()) < 1e-5
+    assert error(sums[ids], gradient.double().T @ hidden.double() + 1) < 1e-5

@@ -55,7 +55,7 @@ def launch_variants(backend):
         out = None if upstream is None else out
         backend.divergence(logits, logits, kind, 0.5, stats, find_stats=find_stats, upstream=upstream, out=out)
     for regulation, values in zip(REGULATIONS, (column, plain[0].raw, stats), strict=True):
-        backend.advantages(values, values, values > 0 if regulation else None, regulation, -1.0, 1.0)
+        backend.advantages(values, values, values > 0 if regulation else None, regulation, -1.0, 1.0, False)
     for mixture, weights in [(True, stats), (False, column)]:
         counts, flat = torch.empty(2).long(), torch.empty(100)
         backend.rectify(Rectification(counts, counts, flat, flat, flat, weights, flat), mixture)

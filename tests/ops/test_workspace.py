@@ -56,3 +56,10 @@ def test_a_frozen_head_and_evaluation_hold_nothing_of_the_heads_size(best_device
         assert peak_bytes(lambda: fused("reverse_kl", pair), best_device) < pair.weight.nbytes / 8
     pair.weight.requires_grad_(False)
     assert workspace("reverse_kl", pair) < pair.weight.nbytes / 8
+
+
+def test_a_retained_graph_keeps_the_sum_that_backward_otherwise_gives_back(best_device):
+    pair = peaked(best_device, (300,), 30_000, 64, torch.bfloat16)  # a sum of several huge pages
+    loss = fused("reverse_kl", pair)
+    first, last = (torch.autograd.grad(loss, pair.weight, retain_graph=retain)[0] for retain in (True, False))
+    assert torch.equal(first, last)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from opdkern.ops.engine.call import Call
-from opdkern.ops.engine.forward import add_column_sums, head_sum, keeps_logit_gradient
 from opdkern.ops.engine.problem import Needs, Operands, Spec
+from opdkern.ops.engine.results import head_sum, keeps_logit_gradient
 from opdkern.ops.engine.rows import LiveRows, chunks, spans
 from opdkern.ops.engine.scorers import Terms, Tiles
 from opdkern.ops.engine.sources import as_tile
@@ -37,10 +37,12 @@ def finish(
     live: LiveRows,
     hidden_sum: Tensor,
     head_store: Tensor,
+    head_slots: Tensor,
     bias_sum: Tensor,
     factor: Tensor,
+    last_use: bool,
 ) -> Gradients:
-    """Scales what a single pass left by the loss's own gradient. The sums stay intact, for a second backward."""
+    """Scales what a single pass left by the loss's own gradient. Until their `last_use`, the sums stay intact."""
     call = Call(operands, spec, needs)
     hidden_gradient, weight_gradient, bias_gradient = gradients = _blank_gradients(call, live)
     if not live.size:
@@ -51,18 +53,22 @@ def finish(
             _store_rows(hidden_gradient, live, part, hidden_sum[part] * factor)
     if needs.bias:
         bias_gradient[: spec.vocab] = bias_sum * factor
-    if needs.weight and keeps_logit_gradient(live.size, spec.vocab, head_store):
+    if needs.weight and spec.sampled:
+        call.backend.scale_rows(head_sum(head_store, spec), factor, weight_gradient[: spec.vocab], head_slots)
+    elif needs.weight and keeps_logit_gradient(live.size, spec.vocab, head_store):
         gradient = as_tile(head_store, live.size, spec.vocab)
         hidden = call.projections[0].hidden_rows(live.positions(slice(0, live.size)))
         buffer = call.empty(min(step, spec.vocab), hidden.shape[1])
         for columns in spans(spec.vocab, step):
             weight_sum = buffer[: columns.stop - columns.start]
             call.backend.matmul(gradient[:, columns].T, hidden, weight_sum, add=False)
-            weight_gradient[columns] = weight_sum.mul_(factor)
+            call.backend.scale_rows(weight_sum, factor, weight_gradient[columns])
     elif needs.weight:
         weight_sum = head_sum(head_store, spec)
         for columns in spans(spec.vocab, step):
-            weight_gradient[columns] = weight_sum[columns] * factor
+            call.backend.scale_rows(weight_sum[columns], factor, weight_gradient[columns])
+            if last_use:
+                call.backend.discard(weight_sum[: columns.stop])
     return gradients
 
 
@@ -120,7 +126,7 @@ def _walk_vocabulary(call: Call, live: LiveRows, terms: Terms, gradients: Gradie
             if needs.weight:
                 backend.matmul(gradient.T, hiddens[0], weight_sum, add=part.start > 0)
             if needs.bias:
-                add_column_sums(call, gradient, bias_sum)
+                call.add_column_sums(gradient, bias_sum)
         if needs.weight:
             weight_gradient[columns] = weight_sum
         if needs.bias:

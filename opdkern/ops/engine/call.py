@@ -49,6 +49,10 @@ class Call:
             projection.buffer = buffer
         return gradient_buffer.view(narrow)
 
+    def add_column_sums(self, gradient: Tensor, out: Tensor) -> None:
+        # As a product, because torch's sum would first widen the whole tile on a CPU.
+        self.backend.matmul(gradient.new_ones(1, len(gradient)), gradient, out[None], add=True)
+
     def given_tiles(self, index: Index) -> Tiles:
         assert self.operands.teacher_hidden is not None
         return Tiles(

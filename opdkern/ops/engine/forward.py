@@ -1,60 +1,20 @@
 """The forward pass, over chunks of whole rows. Given an upstream gradient it is the single pass."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from opdkern import kernels
-from opdkern.ops.engine.call import Call, scorer_for
+from opdkern.ops.engine.call import Call
 from opdkern.ops.engine.problem import Needs, Operands, Spec
+from opdkern.ops.engine.results import Scored, head_sum, keeps_logit_gradient, result_layout
 from opdkern.ops.engine.rows import Index, LiveRows, chunks
+from opdkern.ops.engine.sampled import SampledPass
 from opdkern.ops.engine.scorers import Tiles, Upstream
 from opdkern.ops.engine.sources import as_tile, padded
 from opdkern.ops.engine.values import checked_values
 from opdkern.ops.engine.workspace import Workspace
-
-
-class Scored(NamedTuple):
-    """Shapes never depend on the mask's values. Whatever a schedule does not use is empty."""
-
-    outputs: Tensor  # [rows, outputs], zero at masked rows
-    order: Tensor  # with `size`, the live rows; the tensors below hold those rows first
-    size: Tensor  # on the CPU, so that backward need not wait
-    saved: Tensor  # recompute: the scorer's statistics
-    hidden_sum: Tensor  # single pass: gradients, not yet scaled or rounded
-    head_store: Tensor  # see `keeps_logit_gradient`
-    bias_sum: Tensor
-
-
-def keeps_logit_gradient(live_rows: int, vocab: int, head_store: Tensor) -> bool:
-    """Whether the store holds the gradient of the logits, from which backward makes the head's in one product.
-
-    It does while that is smaller than the head's gradient in fp32, which it holds otherwise.
-    """
-    return live_rows * padded(vocab) <= head_store.numel()
-
-
-def head_sum(head_store: Tensor, spec: Spec) -> Tensor:
-    return head_store.view(spec.sum_dtype).view(spec.vocab, -1)
-
-
-def result_layout(
-    operands: Operands, spec: Spec, needs: Needs, single_pass: bool
-) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The shapes and types of the last four fields of `Scored`."""
-    backend = kernels.select(operands.hidden.device, spec.sum_dtype)
-    rows, width, operand_dtype = operands.rows, operands.hidden.shape[-1], backend.operand_dtype(spec.dtype)
-    store = torch.sym_min(
-        rows * padded(spec.vocab), spec.vocab * width * (spec.sum_dtype.itemsize // operand_dtype.itemsize)
-    )
-    return [
-        ((rows if any(needs) and not single_pass else 0, scorer_for(backend, spec).saved_width), spec.sum_dtype),
-        ((rows if single_pass and needs.hidden else 0, width), spec.sum_dtype),
-        ((store if single_pass and needs.weight else 0,), operand_dtype),
-        ((spec.vocab if single_pass and needs.bias else 0,), spec.sum_dtype),
-    ]
 
 
 def forward(operands: Operands, spec: Spec, needs: Needs, upstream_at: Callable[[Index], Upstream] | None) -> Scored:
@@ -69,7 +29,10 @@ def forward(operands: Operands, spec: Spec, needs: Needs, upstream_at: Callable[
     )
     result.bias_sum.zero_()
     with checked_values(operands, spec.vocab) as flat:
-        if live.size and call.projections:
+        if live.size and spec.sampled:
+            assert upstream_at is not None
+            SampledPass(call, live, flat.tokens, cast(Tensor, upstream_at(slice(None))), result).run()
+        elif live.size and call.projections:
             _score_projected(call, live, flat, upstream_at, result)
         elif live.size:
             for part in chunks(live.size, Workspace(call.backend, spec, []).chunk_rows(gradient=any(needs))):
@@ -116,9 +79,4 @@ def _score_projected(
         if needs.weight and not keep:
             backend.matmul(gradient.T, hidden, head_sum(result.head_store, call.spec), add=part.start > 0)
         if needs.bias:
-            add_column_sums(call, gradient, result.bias_sum)
-
-
-def add_column_sums(call: Call, gradient: Tensor, out: Tensor) -> None:
-    # As a product, because torch's sum would first widen the whole tile on a CPU.
-    call.backend.matmul(gradient.new_ones(1, len(gradient)), gradient, out[None], add=True)
+            call.add_column_sums(gradient, result.bias_sum)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opdkern.ops.engine import backward, forward
 from opdkern.ops.engine.problem import Needs, Operands, Spec
+from opdkern.ops.engine.results import Scored, result_layout
 from opdkern.ops.engine.rows import LiveRows
 from opdkern.ops.registration import register, schema_arguments
 
@@ -31,20 +32,17 @@ def _register(name: str, tensors: str, results: int, run: Callable[..., Any], fa
     register(name, schema, regrouped(run), regrouped(fake))
 
 
-def _forward(operands: Operands, spec: Spec, needs: Needs, upstream: Tensor | None) -> forward.Scored:
+def _forward(operands: Operands, spec: Spec, needs: Needs, upstream: Tensor | None) -> Scored:
     return forward.forward(operands, spec, needs, None if upstream is None else upstream.__getitem__)
 
 
-def _fake_forward(operands: Operands, spec: Spec, needs: Needs, upstream: Tensor | None) -> forward.Scored:
+def _fake_forward(operands: Operands, spec: Spec, needs: Needs, upstream: Tensor | None) -> Scored:
     new = operands.hidden.new_empty
-    return forward.Scored(
+    return Scored(
         new((operands.rows, len(spec.outputs)), dtype=spec.sum_dtype),
         new(0 if operands.mask is None else operands.rows, dtype=torch.long),
         new((), dtype=torch.long, device="cpu"),
-        *(
-            new(shape, dtype=dtype)
-            for shape, dtype in forward.result_layout(operands, spec, needs, upstream is not None)
-        ),
+        *(new(shape, dtype=dtype) for shape, dtype in result_layout(operands, spec, needs, upstream is not None)),
     )
 
 
@@ -54,7 +52,7 @@ def _with_live_rows(function: Callable[..., backward.Gradients]) -> Callable[...
     )
 
 
-def _fake_gradients(operands: Operands, spec: Spec, needs: Needs, *_: Tensor) -> list[Tensor]:
+def _fake_gradients(operands: Operands, spec: Spec, needs: Needs, *_: Any) -> list[Tensor]:
     return [
         operand.new_empty(operand.shape)
         if needed and operand is not None
@@ -64,13 +62,13 @@ def _fake_gradients(operands: Operands, spec: Spec, needs: Needs, *_: Tensor) ->
 
 
 _LIVE = "Tensor order, Tensor size"
-_register("score", "Tensor? upstream", len(forward.Scored._fields), _forward, _fake_forward)
+_register("score", "Tensor? upstream", len(Scored._fields), _forward, _fake_forward)
 _register(
     "recompute", f"{_LIVE}, Tensor saved, Tensor upstream", 3, _with_live_rows(backward.recompute), _fake_gradients
 )
 _register(
     "finish",
-    f"{_LIVE}, Tensor hidden_sum, Tensor head_store, Tensor bias_sum, Tensor factor",
+    f"{_LIVE}, Tensor hidden_sum, Tensor head_store, Tensor head_slots, Tensor bias_sum, Tensor factor, bool last_use",
     3,
     _with_live_rows(backward.finish),
     _fake_gradients,

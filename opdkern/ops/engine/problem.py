@@ -20,6 +20,7 @@ class Operands(NamedTuple):
     mask: Tensor | None = None
     teacher_ids: Tensor | None = None  # [..., k], in place of the teacher's states and head
     teacher_logprobs: Tensor | None = None
+    seed: Tensor | None = None  # drawn outside the op, which so stays a pure function
 
     @property
     def rows(self) -> int:
@@ -43,6 +44,7 @@ class Spec(NamedTuple):
     tail: str = ""  # "bucket" or "cut" where the top k are the teacher's
     logprob_floor: float | None = None
     max_loss: float | None = None
+    sampled: bool = False  # whether a single pass runs on a sample of the vocabulary
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -55,7 +57,8 @@ class Spec(NamedTuple):
             return "logprobs", "entropy"
         masses = () if self.top_k is None else ("student_mass", "teacher_mass")
         at_tokens = ("logprobs",) if self.tail else ("logprobs", "teacher_logprobs")
-        return "divergence", "entropy", *masses, *(at_tokens if self.at_tokens else ())
+        shares = ("kept_share",) if self.sampled else ()
+        return "divergence", "entropy", *masses, *(at_tokens if self.at_tokens else ()), *shares
 
 
 class Needs(NamedTuple):

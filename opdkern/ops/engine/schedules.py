@@ -1,5 +1,6 @@
 """The two schedules as autograd sees them. This is all of the engine that the losses call."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from opdkern.ops.engine import library
-from opdkern.ops.engine.forward import Scored, forward
+from opdkern.ops.engine.forward import forward
 from opdkern.ops.engine.problem import Needs, Operands, Spec, needs_of
+from opdkern.ops.engine.results import Scored
 from opdkern.ops.engine.rows import Index
 from opdkern.ops.engine.scorers import Upstream
 from opdkern.ops.engine.workspace import allows_single_pass
@@ -20,12 +22,12 @@ def _detached(operands: Operands) -> Operands:
     return Operands(*(None if operand is None else operand.detach() for operand in operands))  # type: ignore[arg-type]
 
 
-def _run_backward(op: Callable[..., Any], ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _run_backward(op: Callable[..., Any], ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("opdkern's losses have no second derivative, so create_graph=True cannot pass through them")
     saved = ctx.saved_tensors
     operands = _detached(Operands(*saved[: ctx.operand_count]))
-    gradients = op(*operands, *ctx.spec, *ctx.needs, *saved[ctx.operand_count :], upstream)
+    gradients = op(*operands, *ctx.spec, *ctx.needs, *saved[ctx.operand_count :], *arguments)
     return None, None, *(gradient if needed else None for gradient, needed in zip(gradients, ctx.needs, strict=True))
 
 
@@ -53,7 +55,8 @@ class _Finish(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_run_backward(library.finish, ctx, upstream), *[None] * 5
+        last_use = not torch.compiler.is_compiling() and not torch._C._autograd._get_current_graph_task_keep_graph()
+        return *_run_backward(library.finish, ctx, upstream, last_use), *[None] * 6
 
 
 def recomputed(operands: Operands, spec: Spec) -> Tensor:
@@ -71,6 +74,13 @@ def suits_single_pass(operands: Operands, spec: Spec) -> bool:
     return any(needs) and projects_in_forward and allows_single_pass(operands, spec, needs)
 
 
+def suits_sampling(operands: Operands, spec: Spec) -> bool:
+    """Whether a single pass may sample the vocabulary. On a GPU, each sample's size would cost a wait."""
+    # Triton's interpreter, which runs on CPU tensors, stands for a GPU.
+    on_cpu = operands.hidden.is_cpu and os.environ.get("OPDKERN_BACKEND") != "triton"
+    return on_cpu and spec.sum_dtype == torch.float32 and suits_single_pass(operands, spec)
+
+
 def single_pass(
     operands: Operands, spec: Spec, upstream: Tensor | Callable[[Index], Upstream]
 ) -> tuple[Tensor, Tensor]:
@@ -84,5 +94,5 @@ def single_pass(
     else:
         with torch.no_grad():
             scored = forward(_detached(operands), spec, needs, upstream)
-    sums = scored.order, scored.size, scored.hidden_sum, scored.head_store, scored.bias_sum
+    sums = scored.order, scored.size, scored.hidden_sum, scored.head_store, scored.head_slots, scored.bias_sum
     return scored.outputs, _Finish.apply(spec, needs, *operands[:3], *sums)

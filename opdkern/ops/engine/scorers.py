@@ -48,7 +48,7 @@ class Scorer(ABC):
         return outputs
 
     def _values_at(self, logits: Logits, ids: Tensor) -> Tensor:
-        return logit_values(logits._replace(raw=logits.raw.gather(1, ids)), self.backend.sum_dtype)
+        return values_at(logits, ids, self.backend.sum_dtype)
 
     def _token_logprobs(self, tiles: Tiles, stats: Tensor, teacher_normalizer: Tensor | None = None) -> list[Tensor]:
         """Each model's log-probs of any given tokens. The teacher's normaliser is [rows, 2]: peak and log of sum."""
@@ -60,6 +60,10 @@ class Scorer(ABC):
             return [student]
         peak, log_sum = teacher_normalizer.unbind(1)
         return [student, (self._values_at(tiles.teacher, ids)[:, 0] - peak).clamp_(max=0) - log_sum]
+
+
+def values_at(logits: Logits, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return logit_values(logits._replace(raw=logits.raw.gather(1, ids)), dtype)
 
 
 def logprobs_at(values: Tensor, ids: Tensor, stats: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from opdkern.kernels.interface import Backend, Logits
-from opdkern.ops.engine.rows import Index, take_rows
+from opdkern.kernels.interface import GATHERED_ROWS, Backend, Logits
+from opdkern.ops.engine.rows import Index, spans, take_rows
 
 
 def padded(columns: int) -> int:
@@ -52,10 +52,10 @@ class Projection:
     def hidden_rows(self, index: Index) -> Tensor:
         return self._operand(take_rows(self._hidden, index))
 
-    def weight_rows(self, columns: slice) -> Tensor:
-        return self._operand(self._weight[columns])
+    def weight_rows(self, columns: Index) -> Tensor:
+        return self._operand(take_rows(self._weight, columns))
 
-    def _finish(self, raw: Tensor, columns: slice) -> Logits:
+    def _finish(self, raw: Tensor, columns: Index) -> Logits:
         if self._bias is not None:
             raw += self._bias[columns].to(raw.dtype)
         return Logits(raw, self._scale, self._cap)
@@ -72,6 +72,26 @@ class Projection:
         raw = as_tile(self.buffer, len(hidden), len(weight))
         self._backend.matmul(hidden, weight.T, raw, add=False)
         return self._finish(raw, columns)
+
+    def _multiply_at(self, a: Tensor, ids: Tensor, out: Tensor, *, transposed: bool) -> None:
+        """`out = a @ weight[ids]`, or by its transpose."""
+        if not self.converts_weight and self._backend.multiply_at(a, self._weight, ids, out, transposed=transposed):
+            return
+        for part in spans(len(ids), GATHERED_ROWS):
+            if transposed:
+                self._backend.matmul(a, self.weight_rows(ids[part]).T, out[:, part], add=False)
+            else:
+                self._backend.matmul(a[:, part], self.weight_rows(ids[part]), out, add=part.start > 0)
+
+    def at_ids(self, hidden: Tensor, ids: Tensor) -> Logits:
+        """Logits at some ids. Valid until the next projection."""
+        raw = as_tile(self.buffer, len(hidden), len(ids))
+        self._multiply_at(hidden, ids, raw, transposed=True)
+        return self._finish(raw, ids)
+
+    def combine(self, gradient: Tensor, ids: Tensor, out: Tensor) -> None:
+        """Writes the gradient of the hidden states, from that of the logits at some ids."""
+        self._multiply_at(gradient, ids, out, transposed=False)
 
 
 def given_logits(backend: Backend, logits: Tensor, index: Index, scale: float) -> Logits:

@@ -70,10 +70,9 @@ class Workspace:
             )
         fewest, most = self._backend.chunk_rows()
         if self._projections:
-            # Tiles the size of the head's gradient in bf16 are gone before it exists, so they add nothing to the peak.
-            most = min(
-                most, max(fewest, 2 * spec.vocab * self._projections[0].width // (padded(spec.vocab) * logit_bytes))
-            )
+            # Tiles smaller than the head's gradient in bf16 are gone before it exists, so they add nothing to the peak.
+            tile_bytes = 1.5 * spec.vocab * self._projections[0].width
+            most = min(most, max(fewest, int(tile_bytes) // (padded(spec.vocab) * logit_bytes)))
         return int(min(most, self._free / row_bytes))
 
     def tile_shape(self, rows: int) -> tuple[int, int]:
@@ -88,7 +87,7 @@ class Workspace:
 
     def rounding_rows(self) -> int:
         """How many rows of a wide gradient to scale and round at once."""
-        return _aligned(min(self._free, self._backend.walk_bytes() / 4) / 2 / self._row_bytes(self._projections[:1]))
+        return _aligned(min(self._free / 2, self._backend.walk_bytes() / 3) / self._row_bytes(self._projections[:1]))
 
 
 def _aligned(columns: float) -> int:
