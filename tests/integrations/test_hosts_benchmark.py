@@ -1,0 +1,24 @@
+import pytest
+from train.tiny_models import make_module, make_tokenizer, save
+
+from benchmarks import memory
+from benchmarks.hosts.__main__ import line
+from benchmarks.hosts.job import Job
+from benchmarks.hosts.measure import Result, measure
+
+
+@pytest.mark.parametrize("host", ["trl-distillation", "trl-grpo", "liger-jsd-hard", "liger-grpo"])
+def test_every_step_is_timed(host, tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", "1")  # Turns off TRL's telemetry.
+    monkeypatch.setattr(memory, "HAS_GLIBC", False)  # Leaves this process's allocator alone.
+    model = save(tmp_path, make_module(num_hidden_layers=1), make_tokenizer(chat=True))
+    result = measure(host, Job(model, model, batch=2, tokens=2, dtype="float32", device="cpu", steps=4), drop_in=True)
+    if result.missing:
+        pytest.skip(f"needs {result.missing}")
+    assert len(result.step_seconds) == 4
+
+
+def test_each_side_gets_its_better_allocator():
+    own, ours = Result([9, 8, 1, 5, 7], 2**30), Result([9, 2, 1, 3, 3], 2**29)
+    assert line("trl", own, ours) == "| trl | 6.00 | 2.00 | 3.00x | 8.00 | 2.00 | 1,024 | 512 |"
+    assert "not installed: verl" in line("verl", Result(missing="verl"), ours)
