@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels"
 TOTAL_SECONDS = 570
 # The last stage that runs has whatever the others leave.
-STAGE_SECONDS = {"build": 120, "doctor": 30, "tests": 210, "credit": 40, "race": TOTAL_SECONDS}
+STAGE_SECONDS = {"build": 120, "doctor": 30, "tests": 150, "credit": 30, "training": 170, "race": TOTAL_SECONDS}
 # All but the two variants, whose compilation would not fit in the time.
 CONTENDERS = ["floor", "opdkern", "eager", "compiled", "liger", "liger-scaled-ce", "liger-triton", "trl"]
 
@@ -43,6 +43,7 @@ def stage_arguments(output: Path, rehearse: bool, race_options: list[str]) -> di
         "doctor": ["-m", "opdkern", "doctor"],
         "tests": tests,
         "credit": ["-m", "benchmarks.span_credit", *(["--device", "cpu", "--tasks", "1"] if rehearse else [])],
+        "training": ["-m", "benchmarks.training", *(["--size", "tiny"] if rehearse else [])],
         "race": racing + race_options,
     }
 

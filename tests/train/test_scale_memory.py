@@ -30,9 +30,11 @@ def test_activation_checkpointing_gives_the_same_gradient_in_less_memory(make_tr
 
 
 def test_lora_learns_and_saves_an_adapter_and_a_merged_model(make_trainer):
-    trainer = make_trainer(student=make_trainer().config.student, steps=40, batch_size=32, lora={"rank": 8})
+    # The head stays frozen, so it must be able to give peaked logits already.
+    student = save(Path("student"), make_module(), make_tokenizer(chat=True))
+    trainer = make_trainer(student=student, steps=40, batch_size=32, lora={"rank": 8})
     result, rollout = trainer.run(), make_rollouts()[0]
-    assert result.evaluations[40].metrics["eval/kl"] < 0.95 * result.evaluations[0].metrics["eval/kl"]
+    assert result.evaluations[40].metrics["eval/kl"] < 0.5 * result.evaluations[0].metrics["eval/kl"]
     assert all("lora_" in name for name in trainer.optimizer.parameters)
     load = transformers.AutoModelForCausalLM.from_pretrained
     adapted = peft.PeftModel.from_pretrained(load(trainer.config.student), result.folder / "adapter")

@@ -95,13 +95,13 @@ def test_a_signal_saves_the_last_whole_step(make_trainer, recipe, kind, stage, s
 
 
 def run_until_killed(recipe, options, calls, in_a_save):
-    """Dies at a function's call or return: the given one, counted from the start or from its first save's."""
+    """Dies at a function's call or return: the given one, counted from the start or from its first write."""
     torch.set_num_threads(1)
     trainer, counting = Trainer(load_recipe(recipe, **options), resume=True), not in_a_save
 
     def count(frame, _event, _arg):
         nonlocal calls, counting
-        counting = counting or frame.f_code is checkpoints.save_checkpoint.__code__
+        counting = counting or frame.f_code.co_name == "write_data"
         calls -= counting
         if calls == 0:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -123,7 +123,7 @@ def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(recipe):
     assert run("whole") == 0
     generator, torn_saves = random.Random(0), 0
     for in_a_save in [False, True] * 5:
-        assert run("killed", generator.randint(1, 60_000 if in_a_save else 600_000), in_a_save) == -signal.SIGKILL
+        assert run("killed", generator.randint(1, 10_000 if in_a_save else 600_000), in_a_save) == -signal.SIGKILL
         torn_saves += any(Path("killed").glob("checkpoints/*.partial"))
     assert torn_saves >= 2
     assert checkpoints.Checkpoint.latest(Path("killed")).state["step"] > 2

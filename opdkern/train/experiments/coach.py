@@ -11,6 +11,7 @@ from opdkern.methods.coach import CoachedOPD, Review, RubricGRPO
 from opdkern.methods.policy import PolicyLoss
 from opdkern.rollout import LanguageModel, LocalTeacher, Rollout, ranks
 from opdkern.rollout.chat_cache import CachedChat
+from opdkern.rollout.teacher import AnyTeacher
 from opdkern.tasks.prompts import Prompt, shuffled_batches
 from opdkern.train.config import Config
 from opdkern.train.data import encode_rows, read_data, read_rows
@@ -130,7 +131,7 @@ class CoachExperiment(PromptExperiment):
         self.snapshot = self.pair.student.frozen_copy()
         self._learn_from(self.snapshot)
 
-    def _learn_from(self, teacher: LanguageModel) -> None:
+    def _learn_from(self, teacher: AnyTeacher) -> None:
         self.teacher = teacher
         self.method = CoachedOPD(distillation(self.config, teacher), self._anchor)
 
