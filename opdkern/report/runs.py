@@ -72,7 +72,7 @@ def _settings(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path}: {error}") from None
     if not isinstance(written, dict) or "student" not in written:
         raise ValueError(f"{path} is not the config of a run")
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in written.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
     return {key: value for key, value in flat.items() if not isinstance(value, dict)}

@@ -116,7 +116,7 @@ def habits(tmp_path_factory):
     [
         ("solver", "rambler", True, {"optimizer.lr": 0.0005}, ["endless exploration"]),
         ("solver", "quitter", True, {}, ["abrupt degeneration"]),
-        ("solver", "quitter", True, {"optimizer.lr": 1e-6, "steps": 25, "batch_size": 96}, ["misleading teacher"]),
+        ("solver", "quitter", True, {"optimizer.lr": 1e-6, "steps": 28, "batch_size": 64}, ["misleading teacher"]),
         ("solver", "quitter", False, {}, []),
         ("quitter", "solver", True, {"steps": 25}, []),
     ],

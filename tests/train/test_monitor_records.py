@@ -189,7 +189,7 @@ def test_wandb_gets_the_history_and_alarms_but_no_free_form_settings(config, wan
     assert (earlier.kwargs["step"], *earlier.args) == (1, {"loss": 1, "responses": 1})
     assert (latest.kwargs["step"], latest.args[0]["loss"], latest.args[0]["advantage/stop"]) == (2, 2, 1)
     assert run.alert.call_args.kwargs["text"] == "Step 2: Look."
-    run.finish.assert_called_once()
+    run.finish.assert_called_once_with(exit_code=0)
 
 
 def test_a_failed_wandb_login_comes_before_any_weights(make_trainer, no_weights, wandb):

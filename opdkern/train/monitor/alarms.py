@@ -102,18 +102,19 @@ def abrupt_degeneration(history: Sequence[Row]) -> str | None:
 
 
 def misleading_teacher(history: Sequence[Row]) -> str | None:
-    """Only a lasting deficit counts: the best runs start below zero and rise."""
+    """Only a lasting deficit counts: a good run may start below zero and rise."""
     recent = history[-_LONG:]
     values = _values(recent, "informativeness")
     if len(recent) < _LONG or len(values) < _LONG / 2:
         return None
     mean, error = fmean(values), stdev(values) / math.sqrt(len(values))
     trend = Windows(recent[: _LONG // 2], recent[_LONG // 2 :])["informativeness"]
-    if mean < -_CLEAR * error and not trend.rose(_LIKELY):
+    recovering = trend.after > trend.before / 2
+    if mean < -_CLEAR * error and not recovering:
         return (
             f"The teacher favours wrong answers over right ones (informativeness {mean:.2g}, standard error "
-            f"{error:.2g}, over the last {_LONG} steps), so accuracy may stall: try another teacher, ranked "
-            "with `opdkern probe`."
+            f"{error:.2g}, over the last {_LONG} steps), so accuracy may stall: unless that rises, try another "
+            "teacher, ranked with `opdkern probe`."
         )
     return None
 

@@ -1,5 +1,6 @@
 """Copy metrics and alarms to TensorBoard and to Weights & Biases."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -86,7 +87,8 @@ class WeightsAndBiases:
         self.run.alert(title=name, text=f"Step {step}: {message}", level="WARN")
 
     def close(self) -> None:
-        self.run.finish()
+        crashed = sys.exc_info()[0] is not None
+        self.run.finish(exit_code=int(crashed))
 
 
 def _log_in() -> None:
