@@ -22,7 +22,8 @@ struct Product {
 inline float* row_of(Output out, Index i) { return out.data + (out.ids ? out.ids[i] : i) * out.stride; }
 
 inline Output offset(Output out, Index row, Index column) {
-  return out.ids ? Output{out.data + column, out.stride, out.ids + row} : Output{row_of(out, row) + column, out.stride, {}};
+  if (out.ids) return {out.data + column, out.stride, out.ids + row};
+  return {row_of(out, row) + column, out.stride, nullptr};
 }
 
 // One strip of a, which is either in place or packed, against one panel of b.

@@ -32,7 +32,9 @@ Extent extent(ExtentArgs x) { return {std::get<0>(x), std::get<1>(x), std::get<2
 [[maybe_unused]] Operand operand(OperandArgs x) {
   return {(const std::uint16_t*)std::get<0>(x), std::get<1>(x), std::get<2>(x), (const Index*)std::get<3>(x)};
 }
-[[maybe_unused]] Output output(OutputArgs x) { return {(float*)std::get<0>(x), std::get<1>(x), (const Index*)std::get<2>(x)}; }
+[[maybe_unused]] Output output(OutputArgs x) {
+  return {(float*)std::get<0>(x), std::get<1>(x), (const Index*)std::get<2>(x)};
+}
 
 // The instruction sets that this processor runs, weakest first.
 std::vector<std::pair<std::string, const RowKernels*>> instruction_sets() {
@@ -126,7 +128,8 @@ PYBIND11_MODULE(_native, module) {
           without_gil)
       .def(
           "advantages",
-          [](const RowKernels& self, ExtentArgs size, std::array<Address, 7> at, int regulation, float low, float high) {
+          [](const RowKernels& self, ExtentArgs size, std::array<Address, 7> at, int regulation, float low,
+             float high) {
             constexpr Index kSegment = 4096;  // tokens in a task, so that one long packed row is still spread out
             const Extent tokens = extent(size);
             std::vector<float> sums(4 * tokens.rows * ((tokens.columns + kSegment - 1) / kSegment));

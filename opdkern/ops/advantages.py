@@ -14,6 +14,7 @@ from opdkern.ops.registration import register
 Regulation = Literal["clip", "log_scale"] | None
 # The paper gives no bounds. These are the ones in verl's recipe.
 DEFAULT_BOUNDS = (-10.0, 10.0)
+DEFAULT_MAX_IMPORTANCE = 2.0
 
 
 def checked_bounds(regulation: Regulation, bounds: tuple[float, float]) -> tuple[float, float]:
@@ -109,7 +110,7 @@ def rollout_weights(
     sampler_logprobs: Tensor,
     *,
     level: Literal["token", "sequence"] = "token",
-    upper: float = 2.0,
+    upper: float = DEFAULT_MAX_IMPORTANCE,
     lower: float | None = None,
     normalize: bool = False,
     mask: Tensor | None = None,

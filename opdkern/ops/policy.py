@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opdkern.kernels.portable import regulate
 from opdkern.ops import checks
-from opdkern.ops.advantages import DEFAULT_BOUNDS, Regulation, checked_bounds
+from opdkern.ops.advantages import DEFAULT_BOUNDS, DEFAULT_MAX_IMPORTANCE, Regulation, checked_bounds, rollout_weights
 from opdkern.ops.engine.problem import Operands, Spec
 from opdkern.ops.engine.rows import Index
 from opdkern.ops.head import Head
@@ -33,6 +33,8 @@ def linear_policy_loss(
     clip: float | tuple[float, float] = 0.2,
     dual_clip: float | None = 3.0,
     importance_weights: Tensor | None = None,
+    sampler_logprobs: Tensor | None = None,
+    max_importance: float = DEFAULT_MAX_IMPORTANCE,
     ref_logprobs: Tensor | None = None,
     kl_coef: float = 0.0,
     kl_estimator: str = "k3",
@@ -49,6 +51,7 @@ def linear_policy_loss(
 
     `advantages` has one entry for each token or for each sequence. Without `old_logprobs` the update is on-policy and
     the ratio is 1. `clip` is PPO's epsilon or a (low, high) pair; `dual_clip` caps it under a negative advantage.
+    `sampler_logprobs` multiplies the importance weights by each token's `rollout_weights`, up to `max_importance`.
     All the tensors after `tokens` but `weights` are constants.
 
     Returns the loss, and with `return_stats` also a dict of per-token "logprobs" and "entropy", and of the means
@@ -57,6 +60,7 @@ def linear_policy_loss(
     operands, spec = token_problem(hidden, head, tokens, temperature, mask, max_workspace)
     reducer = Reducer(operands, spec, weights, reduction, normalizer)
     clipping = Clipping.checked(clip, dual_clip)
+    _check_importance(sampler_logprobs, max_importance)
     checks.choice("kl_estimator", kl_estimator, PENALTY_ESTIMATORS)
     checks.number("kl_coef", kl_coef)
     checks.number("entropy_coef", entropy_coef)
@@ -68,7 +72,8 @@ def linear_policy_loss(
         advantages = advantages.reshape(*tokens.shape[:-1], 1).expand(tokens.shape)
 
     def formula(logprobs: Tensor, entropy: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, Stats]:
-        losses, stats = _weighted_ppo(logprobs, given["advantages"], given, clipping)
+        losses, stats = ppo(logprobs, given.get("old_logprobs"), given["advantages"], clipping)
+        losses = _weighted(losses, logprobs, given, max_importance)
         if "ref_logprobs" in given:
             stats["ref_kl"] = kl_estimate(logprobs, given["ref_logprobs"], kl_estimator)
         if kl_coef:
@@ -79,6 +84,7 @@ def linear_policy_loss(
         "advantages": advantages,
         "old_logprobs": old_logprobs,
         "importance_weights": importance_weights,
+        "sampler_logprobs": sampler_logprobs,
         "ref_logprobs": ref_logprobs,
     }
     return _run(operands, spec, reducer, formula, constants, return_stats)
@@ -98,6 +104,8 @@ def linear_opd_loss(
     clip: float | tuple[float, float] = 0.2,
     dual_clip: float | None = 3.0,
     importance_weights: Tensor | None = None,
+    sampler_logprobs: Tensor | None = None,
+    max_importance: float = DEFAULT_MAX_IMPORTANCE,
     temperature: float = 1.0,
     mask: Tensor | None = None,
     weights: Tensor | None = None,
@@ -118,6 +126,7 @@ def linear_opd_loss(
     operands, spec = token_problem(hidden, head, tokens, temperature, mask, max_workspace)
     reducer = Reducer(operands, spec, weights, reduction, normalizer)
     clipping = Clipping.checked(clip, dual_clip)
+    _check_importance(sampler_logprobs, max_importance)
     low, high = checked_bounds(regulation, bounds)
     checks.choice("estimator", estimator, ESTIMATORS)
     checks.tensor("teacher_logprobs", teacher_logprobs)
@@ -133,23 +142,30 @@ def linear_opd_loss(
         advantages = regulate(raw, regulation, low, high)
         stats = {"advantages": advantages, "advantage_clip_fraction": (raw != advantages) & (regulation == "clip")}
         if not policy_gradient:
-            return -advantages * given.get("importance_weights", 1), stats
-        losses, ppo_stats = _weighted_ppo(logprobs, advantages, given, clipping)
-        return losses, stats | ppo_stats
+            return _weighted(-advantages, logprobs, given, max_importance), stats
+        losses, ppo_stats = ppo(logprobs, given.get("old_logprobs"), advantages, clipping)
+        return _weighted(losses, logprobs, given, max_importance), stats | ppo_stats
 
     constants = {
         "teacher_logprobs": teacher_logprobs,
         "old_logprobs": old_logprobs,
         "importance_weights": importance_weights,
+        "sampler_logprobs": sampler_logprobs,
     }
     return _run(operands, spec, reducer, formula, constants, return_stats)
 
 
-def _weighted_ppo(
-    logprobs: Tensor, advantages: Tensor, given: dict[str, Tensor], clipping: Clipping
-) -> tuple[Tensor, Stats]:
-    losses, stats = ppo(logprobs, given.get("old_logprobs"), advantages, clipping)
-    return losses * given["importance_weights"] if "importance_weights" in given else losses, stats
+def _check_importance(sampler_logprobs: Tensor | None, max_importance: float) -> None:
+    checks.number("max_importance", max_importance, 0, above=True)
+    if sampler_logprobs is None:
+        checks.unused("max_importance", max_importance, DEFAULT_MAX_IMPORTANCE, "sampler_logprobs")
+
+
+def _weighted(losses: Tensor, logprobs: Tensor, given: dict[str, Tensor], max_importance: float) -> Tensor:
+    if "sampler_logprobs" in given:
+        old_logprobs = given.get("old_logprobs", logprobs)
+        losses = losses * rollout_weights(old_logprobs, given["sampler_logprobs"], upper=max_importance)
+    return losses * given["importance_weights"] if "importance_weights" in given else losses
 
 
 def _run(

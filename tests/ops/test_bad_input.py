@@ -73,6 +73,7 @@ FAULTS = [
     ("linear_logprobs", {"tokens": TOKENS[:, 1:]}, "(2, 2)"),
     ("linear_token_loss", {"objective": torch.sum}, "()"),
     ("linear_token_loss", {"objective": "nll"}, "str"),
+    ("linear_policy_loss", {"max_importance": 3.0}, "sampler_logprobs"),
     ("linear_policy_loss", {"advantages": torch.ones(3)}, "(3,)"),
     ("linear_policy_loss", {"old_logprobs": torch.ones(2, 1)}, "(2, 1)"),
     ("linear_policy_loss", {"clip": -0.2}, "-0.2"),

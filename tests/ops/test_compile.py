@@ -5,8 +5,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import opdkern
 from opdkern.ops.engine import library
-from opdkern.ops.engine.results import Scored
 from opdkern.ops.engine.problem import Needs, Operands, Spec
+from opdkern.ops.engine.results import Scored
 
 CALLS = {
     "reverse_kl": lambda pair, mask: fused("reverse_kl", pair, mask=mask, temperature=0.8, normalizer=mask.numel()),
@@ -29,6 +29,7 @@ CALLS = {
         ],
         regulation="clip",
         bounds=(-2, 1),
+        sampler_logprobs=-pair.hidden[..., 3].abs(),
         mask=mask,
     ),
 }

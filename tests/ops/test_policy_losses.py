@@ -65,6 +65,22 @@ def test_a_direct_estimator_is_differentiated_through_its_regulation(device, reg
     assert_same(got, pair, (importance * (want.log1p() if regulation else want)).mean(), exact, FP32)
 
 
+@pytest.mark.parametrize("options", [{}, {"estimator": "k2", "policy_gradient": False}, None], ids=str)
+def test_a_samplers_logprobs_become_importance_weights(best_device, options):
+    pair, exact, logprobs, _ = scored(best_device)
+    sampler, other = logprobs.detach() + torch.randn(2, *logprobs.shape, device=best_device)
+    function, old = opdkern.linear_opd_loss, logprobs.detach()
+    if options is None:
+        function, old = opdkern.linear_policy_loss, other
+    options = (
+        {"advantages": other.sin(), "old_logprobs": old} if options is None else options | {"teacher_logprobs": other}
+    )
+    got = function(pair.hidden, pair.head, pair.tokens, **options, sampler_logprobs=sampler, max_importance=1.5)
+    importance = (old - sampler).exp().clamp(max=1.5)
+    want = function(exact.hidden, exact.head, exact.tokens, **options, importance_weights=importance)
+    assert_same(got, pair, want, exact, FP32)
+
+
 @both_schedules
 @pytest.mark.parametrize("garbage", [torch.nan, torch.inf, -torch.inf, -1e30])
 def test_garbage_in_masked_constants_has_no_effect(device, reduction, garbage):
