@@ -37,6 +37,7 @@ SIZES = {
     "gpu": ("0.6B", "1.7B", "4B", 16384),
 }
 PROMPT_TOKENS = 32
+_RECIPE = "{data: prompts.txt, batch_size: 16, micro_batch_tokens: 512, sampling.max_tokens: 32, eval.prompts: 0}"
 _TRAIL = {"name": "trail", "workers": 1, "options": {"max_length": 3, "mistakes": 1}}
 CASES: dict[str, dict[str, Any]] = {
     "opd": {},
@@ -81,6 +82,10 @@ def measure(recipe: Path, case: str, settings: dict[str, Any]) -> str:
     planned = plan_memory(config).peak
     meter = CudaMeter() if choose_device(config.device).type == "cuda" else ResidentMeter()
     trainer = Trainer(config)
+    # Weights that are still mapped from their files would not be counted.
+    for model in filter(None, (trainer.pair.student, trainer.pair.teacher)):
+        for weight in model.root.parameters():  # type: ignore[union-attr]
+            weight.data = weight.data.clone()
     if case == "opd-long":
         trainer.experiment.sampler = RandomTokens(config.sampling.max_tokens, trainer.pair.student.vocab_size)
     try:
@@ -107,9 +112,7 @@ def main(argv: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory(prefix="opdkern-training-") as name:
         folder = Path(name)
         (folder / "prompts.txt").write_text("\n".join(letter * PROMPT_TOKENS for letter in string.ascii_letters))
-        (recipe := folder / "steps.yaml").write_text(
-            "{data: prompts.txt, batch_size: 16, micro_batch_tokens: 512, sampling: {max_tokens: 32}, eval: {prompts: 0}}"
-        )
+        (recipe := folder / "steps.yaml").write_text(_RECIPE)
         for case in args.cases:
             shapes = (student, teacher) if case == "opd-long" else (usual, usual)
             pair = [save_random_model(folder, shape, seed, device) for seed, shape in enumerate(shapes)]

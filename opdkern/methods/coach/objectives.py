@@ -2,16 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-import opdkern
 from opdkern import Head
 from opdkern.methods.base import Method, Stats
-from opdkern.methods.policy import PolicyLoss
-from opdkern.rollout import Batch, Rollout, Teacher
+from opdkern.methods.reward import GRPO
+from opdkern.rollout import Batch, Rollout
 
 
 @dataclass(frozen=True)
@@ -40,32 +38,12 @@ class CoachedOPD:
         return method.loss(batch, hidden, head, weights)
 
 
-@dataclass(frozen=True)
-class RubricGRPO:
-    """GRPO with the coach's score as the reward. `reference` is needed only for a KL penalty."""
-
-    policy_loss: PolicyLoss
-    reference: Teacher | None = None
+class RubricGRPO(GRPO):
+    """GRPO with the coach's score as the reward. A response with no scored sibling is left out."""
 
     def annotate(self, rollouts: Sequence[Rollout]) -> Sequence[Rollout]:
-        scored = [(r, r.score) for r in rollouts if isinstance(r, Coached) and r.score is not None]
-        # A response whose siblings all went unscored has nothing to be compared with.
-        sizes = Counter(rollout.prompt.ids for rollout, _ in scored)
-        scored = [(rollout, score) for rollout, score in scored if sizes[rollout.prompt.ids] > 1]
-        if not scored:
-            return []
-        numbers = {ids: number for number, ids in enumerate(sizes)}
-        groups = torch.tensor([numbers[rollout.prompt.ids] for rollout, _ in scored])
-        advantages = opdkern.group_advantages(torch.tensor([score for _, score in scored]), groups)
-        kept = [
-            r.with_notes(advantages=a.expand(len(r.response))) for (r, _), a in zip(scored, advantages, strict=True)
-        ]
-        if self.reference is None:
-            return kept
-        logprobs = self.reference.logprobs(kept, self.policy_loss.temperature)
-        return [rollout.with_notes(ref_logprobs=values) for rollout, values in zip(kept, logprobs, strict=True)]
-
-    def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
-        loss, stats = self.policy_loss(batch, hidden, head, weights)
-        logged = "entropy", "ref_kl", "sampler_gap", "importance_weights"
-        return loss, {name: stats[name] for name in logged if name in stats}
+        scored = [replace(r, grade=r.score) for r in rollouts if isinstance(r, Coached) and r.score is not None]
+        sizes = Counter(rollout.prompt.ids for rollout in scored)
+        compared = [rollout for rollout in scored if sizes[rollout.prompt.ids] > 1]
+        # A score is not a verdict of right or wrong, which is how diagnostics read a grade.
+        return [replace(rollout, grade=None) for rollout in super().annotate(compared)] if compared else []

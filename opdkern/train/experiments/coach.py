@@ -150,7 +150,7 @@ def _graded(evaluation: Evaluation, reviews: Sequence[Review]) -> Evaluation:
 def _refuse_idle_settings(config: Config) -> None:
     kind, evaluates = config.feedback.kind, config.eval.prompts > 0
     teaching = ["teacher", "feedback.max_tokens", "feedback.refresh_every", "templates.teacher", "general."]
-    divergence = ["loss.kind", "loss.temperature", "loss.top_k"]
+    divergence = ["loss.kind", "loss.temperature", "loss.top_k", "loss.approximate"]
     for names, idle, reason in (
         (["policy.clip", "policy.dual_clip"], True, "each batch makes one update"),
         (["policy."], kind != "score", f"feedback.kind is {kind}"),
