@@ -15,6 +15,7 @@ from benchmarks.race import positive
 from opdkern.ops.align import reference
 
 SOURCES = 3
+PAPER_SIZES = {"tasks": 16, "rollouts": 8, "turns": 50, "tokens": 512, "width": 1024}
 
 
 class Problem:
@@ -65,12 +66,11 @@ def median_seconds(call: Callable[[], Tensor], device: torch.device, repeats: in
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.span_credit", description=__doc__)
-    sizes = {"tasks": 16, "rollouts": 8, "turns": 50, "tokens": 512, "width": 1024}
-    for name, default in sizes.items():
+    for name, default in PAPER_SIZES.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help="default: %(default)s, the paper's")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args(argv)
-    device, sizes = torch.device(args.device), {name: getattr(args, name) for name in sizes}
+    device, sizes = torch.device(args.device), {name: getattr(args, name) for name in PAPER_SIZES}
     problem = Problem(**sizes, device=device)
 
     exact, seconds = problem.plain(torch.float64), partial(median_seconds, device=device)

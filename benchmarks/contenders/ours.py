@@ -1,5 +1,6 @@
 """opdkern, through its public functions."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -8,19 +9,23 @@ from benchmarks.losses import ADVANTAGE_BOUNDS, CLIP, OBJECTIVES, TOP_K, Forward
 from benchmarks.states import Batch, as_sequences
 
 
-def build(loss: str, max_workspace: int | None = None, approximate: bool = False) -> Forward:
+def build(loss: str, max_workspace: int | None = None, approximate: bool = False, modules: bool = False) -> Forward:
     import opdkern
 
+    api: Any = opdkern
+    if modules:
+        classes = (each for each in vars(opdkern.nn).values() if isinstance(each, type) and hasattr(each, "function"))
+        api = SimpleNamespace(**{each.function.__name__: each() for each in classes})
     common: dict[str, Any] = {"max_workspace": max_workspace}
     regulated: dict[str, Any] = {"regulation": "clip", "bounds": ADVANTAGE_BOUNDS}
 
     def divergence(**options: Any) -> Forward:
-        return lambda b: opdkern.linear_divergence(
+        return lambda b: api.linear_divergence(
             b.hidden, b.weight, b.teacher_hidden, b.teacher_weight, **options, **common
         )
 
     def logprobs(b: Batch) -> Tensor:
-        return OBJECTIVES["logprobs"](opdkern.linear_logprobs(b.hidden, b.weight, b.tokens, **common), b).mean()
+        return OBJECTIVES["logprobs"](api.linear_logprobs(b.hidden, b.weight, b.tokens, **common), b).mean()
 
     def advantages(b: Batch) -> tuple[Tensor, ...]:
         values, stats = opdkern.opd_advantages(
@@ -33,12 +38,12 @@ def build(loss: str, max_workspace: int | None = None, approximate: bool = False
         "forward_kl": divergence(kind="forward_kl"),
         "jsd": divergence(kind="jsd"),
         "top_k": divergence(top_k=TOP_K),
-        "logits_kl": lambda b: opdkern.divergence(b.logits, b.teacher_logits, **common),
+        "logits_kl": lambda b: api.divergence(b.logits, b.teacher_logits, **common),
         "logprobs": logprobs,
-        "policy": lambda b: opdkern.linear_policy_loss(
+        "policy": lambda b: api.linear_policy_loss(
             b.hidden, b.weight, b.tokens, advantages=b.advantages, old_logprobs=b.old_logprobs, clip=CLIP, **common
         ),
-        "opd": lambda b: opdkern.linear_opd_loss(
+        "opd": lambda b: api.linear_opd_loss(
             b.hidden, b.weight, b.tokens, teacher_logprobs=b.teacher_logprobs, **regulated, **common
         ),
         "opd_advantages": advantages,
