@@ -8,6 +8,7 @@ from opdkern.cli import FAILED, fail
 from opdkern.cli.settings import parse_settings
 from opdkern.methods.coach import CoachError
 from opdkern.rollout import ranks
+from opdkern.rollout.endpoint import ServerError
 from opdkern.train import Trainer, load_recipe
 from opdkern.train.folder import CONFIG
 from opdkern.train.hardware import launched_ranks
@@ -25,7 +26,7 @@ def run(argv: Sequence[str]) -> int:
     parser.add_argument("--resume", action="store_true", help="continue the run in --output, or the latest of its name")
     parser.add_argument("--dry-run", action="store_true", help="print the memory plan, and load no weights")
     parser.add_argument("--ranks", type=int, metavar="N", help="with --dry-run: plan for this many devices")
-    # Only set-up errors and a failing coach are the user's to fix. Any other keeps its traceback.
+    # Only set-up errors and a failing coach or server are the user's to fix. Any other keeps its traceback.
     try:
         arguments, overrides = parse_settings(parser, argv, SETTINGS)
         if arguments.resume and (recipe := Path(arguments.recipe)).name == CONFIG:
@@ -45,7 +46,7 @@ def run(argv: Sequence[str]) -> int:
     _say(f"{trainer.experiment.description}; {where}{resumed}")
     try:
         _say("\n" + trainer.run().summary())
-    except CoachError as error:
+    except (CoachError, ServerError) as error:
         return fail("train", error, FAILED)
     return 0
 

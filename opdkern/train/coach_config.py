@@ -1,12 +1,10 @@
 """The settings of `method: coach`."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from opdkern.train.schema import Settings, setting
-
-_BASE_URL = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?"
+from opdkern.train.serving_config import check_address
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +46,7 @@ class CoachConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Neither value is repeated in its message, in case it holds a key.
-        if self.url not in (None, "openai") and not re.fullmatch(_BASE_URL, str(self.url)):
-            raise ValueError("coach.url must be openai or a base URL such as http://localhost:8000/v1, with no key")
-        if self.key_variable is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable):
-            raise ValueError("coach.key_variable must be a variable's name in capitals, not the key itself")
+        check_address(self.prefix, None if self.url == "openai" else self.url, self.key_variable, others="openai or ")
         if self.max_failures > 1:
             raise ValueError(f"coach.max_failures is a share from 0 to 1, got {self.max_failures}")
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,13 @@ from opdkern.methods.coach import Reviewer
 from opdkern.rollout import LanguageModel, TransformersSampler
 from opdkern.rollout.chat import ChatClient, Reply, TransformersChat, VLLMChat
 from opdkern.rollout.chat_cache import read_replies
+from opdkern.rollout.vllm_engine import start_llm
 from opdkern.tasks.encoding import PromptEncoder
 from opdkern.train.config import Config
-from opdkern.train.hardware import choose_device, choose_dtype
+from opdkern.train.hardware import choose_device, choose_dtype, launched_ranks
 from opdkern.train.loading import load_frozen, load_part
 from opdkern.train.pair import declared_stop_ids
+from opdkern.train.servers import read_key, require
 
 REPLIES = "replies.jsonl"
 OPENAI_URL = "https://api.openai.com/v1"
@@ -33,7 +34,7 @@ def check_client(config: Config, reviewer: Reviewer) -> None:
             raise ValueError("coach.model is required with coach.url: give the model's name on the server")
         if fixed := sorted(coach.request_options.keys() & {"model", "messages", "stream", "temperature", "n"}):
             raise ValueError(f"coach.request_options cannot set {fixed[0]}")
-        _require("openai", "coach.url", extra="coach")
+        require("openai", "coach.url", extra="coach")
         _key(config)
         if coach.replies is None:  # with an earlier run's replies, the server may never be needed
             with closing(open_client(config)) as client:
@@ -43,7 +44,9 @@ def check_client(config: Config, reviewer: Reviewer) -> None:
         return
     config.refuse_changes(_SERVER_ONLY, "coach.url is not set")
     if coach.engine == "vllm":
-        _require("vllm", "coach.engine vllm", extra="vllm")
+        if launched_ranks() > 1:
+            raise ValueError("coach.engine vllm runs in one process; with several ranks, serve it and set coach.url")
+        require("vllm", "coach.engine vllm", extra="vllm")
     else:
         config.refuse_changes(["coach.engine_options"], "coach.engine is transformers")
     _local_text(config)
@@ -64,13 +67,8 @@ def open_client(config: Config, initial_student: Callable[[], LanguageModel] | N
 
     encoder, vocab_size, room = _local_text(config)
     if coach.engine == "vllm":
-        import vllm
-
-        options = {"max_num_seqs": coach.concurrency, **coach.engine_options, "trust_remote_code": False}
-        try:
-            engine = vllm.LLM(os.path.expanduser(coach.model or config.student), **options)
-        except (TypeError, RuntimeError) as error:
-            raise ValueError(f"vLLM cannot start the coach; check coach.engine_options: {error}") from error
+        options = {"max_num_seqs": coach.concurrency, **coach.engine_options}
+        engine = start_llm(os.path.expanduser(coach.model or config.student), options, "coach.engine_options")
         room = engine.llm_engine.model_config.max_model_len - coach.max_tokens
         return VLLMChat(encoder, room, config.seed, engine, coach.temperature, coach.max_tokens)
 
@@ -128,16 +126,10 @@ def _local_text(config: Config) -> tuple[PromptEncoder, int, int | None]:
 
 
 def _key(config: Config) -> str | None:
-    named = config.coach.key_variable
-    if named is None and config.coach.url != "openai":
+    if named := config.coach.key_variable:
+        return read_key(named, "coach")
+    if config.coach.url != "openai":
         return None
-    key = os.environ.get(named or "OPENAI_API_KEY", "").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        variable = "the variable that coach.key_variable names" if named else "OPENAI_API_KEY"
-        raise ValueError(f"the coach needs a key: set {variable} in the environment")
-    return key
-
-
-def _require(package: str, user: str, extra: str) -> None:
-    if find_spec(package) is None:
-        raise ValueError(f"{user} needs the {package} package: pip install 'opdkern[{extra}]'")
+    if not os.environ.get("OPENAI_API_KEY", "").strip():
+        raise ValueError("the coach needs a key: set OPENAI_API_KEY in the environment")
+    return read_key("OPENAI_API_KEY", "coach")
