@@ -1,30 +1,31 @@
 """Account for a sampler whose probabilities are not quite the trained model's."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import opdkern
 from opdkern import Head
 from opdkern.methods.base import Stats
+from opdkern.ops.advantages import DEFAULT_MAX_IMPORTANCE
 from opdkern.rollout import Batch
 
-_DEFAULT_CAP = 2.0
 
-
-@torch.no_grad()
-def importance_weights(
-    batch: Batch, hidden: Tensor, head: Head, temperature: float, sampling_temperature: float
-) -> Tensor | None:
-    """Each token's probability before this batch's updates over its sampler's, capped. None if the two are one."""
+def importance_options(batch: Batch, other_temperature: bool = False) -> dict[str, Any]:
+    """Those of a sampled-token loss. There are none for tokens drawn from the very distribution being trained."""
     notes = batch.rollouts[0].notes
-    if "max_importance" not in notes and sampling_temperature == temperature:
-        return None
-    if "old_logprobs" in notes:
-        logprobs = batch.note("old_logprobs")
-    else:
-        logprobs = opdkern.linear_logprobs(hidden, head, batch.tokens, temperature=temperature)
-    cap = float(notes["max_importance"][0]) if "max_importance" in notes else _DEFAULT_CAP
-    return opdkern.rollout_weights(logprobs, batch.note("sampler_logprobs"), upper=cap)
+    options = {"max_importance": float(notes["max_importance"][0])} if "max_importance" in notes else {}
+    return {"sampler_logprobs": batch.note("sampler_logprobs"), **options} if options or other_temperature else {}
+
+
+def importance_stats(logprobs: Tensor, options: Mapping[str, Any]) -> Stats:
+    """The weights that these options gave, for our `logprobs` before any update."""
+    if not options:
+        return {}
+    upper = options.get("max_importance", DEFAULT_MAX_IMPORTANCE)
+    return {"importance_weights": opdkern.rollout_weights(logprobs, options["sampler_logprobs"], upper=upper)}
 
 
 def sampler_gap(

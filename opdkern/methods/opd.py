@@ -9,7 +9,7 @@ from torch import Tensor
 import opdkern
 from opdkern import Head
 from opdkern.methods.base import Stats
-from opdkern.methods.correction import importance_weights, sampler_gap
+from opdkern.methods.correction import importance_options, importance_stats, sampler_gap
 from opdkern.rollout import Batch, LanguageModel, Rollout, Teacher
 from opdkern.rollout.vllm_teacher import ServedTeacher
 
@@ -84,23 +84,23 @@ class SampledOPD:
         return [rollout.with_notes(teacher_logprobs=score) for rollout, score in zip(rollouts, scores, strict=True)]
 
     def loss(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
-        temperatures = self.temperature, self.sampling_temperature
-        importance = importance_weights(batch, hidden, head, *temperatures)
+        importance = importance_options(batch, self.sampling_temperature != self.temperature)
         loss, stats = opdkern.linear_opd_loss(
             hidden,
             head,
             batch.tokens,
             teacher_logprobs=batch.note("teacher_logprobs"),
-            importance_weights=importance,
             temperature=self.temperature,
             weights=weights,
             reduction="sum",
             return_stats=True,
+            **importance,
             **self.options,
         )
         # With one update per batch the policy ratio is 1, so the PPO statistics say nothing.
         logged = {name: stats[name] for name in ("entropy", "advantages", "advantage_clip_fraction")}
         logged["raw_advantages"] = batch.note("teacher_logprobs") - stats["logprobs"]
-        if importance is not None:
-            logged["importance_weights"] = importance
-        return loss, logged | sampler_gap(batch, hidden, head, stats["logprobs"], *temperatures)
+        logged |= importance_stats(stats["logprobs"], importance)
+        return loss, logged | sampler_gap(
+            batch, hidden, head, stats["logprobs"], self.temperature, self.sampling_temperature
+        )

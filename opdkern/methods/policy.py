@@ -7,7 +7,7 @@ from torch import Tensor
 import opdkern
 from opdkern import Head
 from opdkern.methods.base import Stats
-from opdkern.methods.correction import importance_weights, sampler_gap
+from opdkern.methods.correction import importance_options, importance_stats, sampler_gap
 from opdkern.rollout import Batch
 
 
@@ -23,8 +23,7 @@ class PolicyLoss:
 
     def __call__(self, batch: Batch, hidden: Tensor, head: Head, weights: Tensor) -> tuple[Tensor, Stats]:
         notes = batch.rollouts[0].notes
-        temperatures = self.temperature, self.temperature
-        importance = importance_weights(batch, hidden, head, *temperatures)
+        importance = importance_options(batch)
         loss, stats = opdkern.linear_policy_loss(
             hidden,
             head,
@@ -32,13 +31,12 @@ class PolicyLoss:
             advantages=batch.note("advantages"),
             old_logprobs=batch.note("old_logprobs") if "old_logprobs" in notes else None,
             ref_logprobs=batch.note("ref_logprobs") if "ref_logprobs" in notes else None,
-            importance_weights=importance,
             weights=weights,
             reduction="sum",
             return_stats=True,
+            **importance,
             **vars(self),
         )
-        if importance is not None:
-            stats["importance_weights"] = importance
         before = batch.note("old_logprobs") if "old_logprobs" in notes else stats["logprobs"]
-        return loss, stats | sampler_gap(batch, hidden, head, before, *temperatures)
+        stats |= importance_stats(before, importance)
+        return loss, stats | sampler_gap(batch, hidden, head, before, self.temperature, self.temperature)

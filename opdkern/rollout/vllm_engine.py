@@ -104,8 +104,14 @@ class InProcessEngine(VLLMEngine):
         super().sleep()
 
     def close(self) -> None:
-        # Only the worker: shutting the whole engine down would end the trainer's process group too.
+        import vllm
+
+        if not self._awake:  # it frees its memory as if that were still mapped
+            torch.cuda.empty_cache()
+            self.llm.wake_up()
+        # Only what is vLLM's own: shutting the whole engine down would end the trainer's process group too.
         self.llm.llm_engine.model_executor.shutdown()
+        vllm.distributed.destroy_model_parallel()
 
     def _release(self) -> None:
         self.llm.sleep(level=2)
@@ -195,6 +201,10 @@ def start_llm(model: str, options: Mapping[str, Any], setting: str) -> Any:
 
     executor = "external_launcher" if ranks.size() > 1 else "uni"
     try:
-        return vllm.LLM(model, **options, distributed_executor_backend=executor, trust_remote_code=False)
-    except (TypeError, ValueError, RuntimeError) as error:
+        llm = vllm.LLM(model, **options, distributed_executor_backend=executor, trust_remote_code=False)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"vLLM cannot start {model}; check {setting}: {error}") from error
+    # Once collected, or at exit, it would end the default process group, which is the trainer's.
+    if finalizer := getattr(llm.llm_engine.engine_core, "_finalizer", None):
+        finalizer.detach()
+    return llm

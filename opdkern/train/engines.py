@@ -114,7 +114,6 @@ def _start(config: Config, student: LanguageModel) -> object:
     options = {
         "dtype": student.dtype,
         "load_format": "dummy",  # the first wake brings the weights
-        "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "max_model_len": -1,  # as long as the model and the memory allow

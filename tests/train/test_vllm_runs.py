@@ -130,7 +130,9 @@ def test_samples_follow_the_whole_distribution_at_the_temperature(make_trainer, 
     engine.close()
 
 
-def test_experts_reach_vllm_under_their_checkpoint_names(make_trainer):
+def test_experts_reach_vllm_under_their_checkpoint_names(make_trainer, real):
+    if real and not torch.cuda.is_available():
+        pytest.skip("vLLM's CPU back end does not repack experts that it reloads")
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     trainer = make_trainer(student=save_model(Path("moe"), "qwen3_moe", **experts), sampler=IN_PROCESS)
     trainer.step(1)

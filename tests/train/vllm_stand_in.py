@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 HEAD = "lm_head.weight"
+distributed = SimpleNamespace(destroy_model_parallel=lambda: None)
 
 
 def SamplingParams(**parameters):
@@ -26,7 +27,7 @@ class LLM:
         self.processed, self.options = logprobs_mode == "processed_logprobs", options
         context = self.config.max_position_embeddings if max_model_len == -1 else max_model_len
         self.model_config = SimpleNamespace(max_model_len=context)
-        self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(shutdown=self._discard))
+        self.llm_engine = SimpleNamespace(engine_core=None, model_executor=SimpleNamespace(shutdown=self._discard))
         self.weights, self.prefixes, self.asleep = load_file(Path(model, "model.safetensors")), {}, set()
         self.weights.setdefault(HEAD, self.weights["model.embed_tokens.weight"])
         self.reload_weights([])
