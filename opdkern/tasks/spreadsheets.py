@@ -29,9 +29,12 @@ def read_csv(text: str, path: str, columns: Columns) -> Iterator[tuple[str, dict
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{path}, line {first_line}: two columns are called {repeated[0]!r}")
 
+    width = max(index for index, name in enumerate(header) if name) + 1
     for line, cells in records:
         place = f"{path}, line {line}"
-        if any(cells[max(index for index, name in enumerate(header) if name) + 1 :]):
+        if len(cells) == 1 < len(names):  # a footer, another delimiter, or a line break outside quotes
+            raise ValueError(f"{place}: {cells[0][:60]!r} has no {delimiter!r} in it, so it is not a row of this table")
+        if any(cells[width:]):
             raise ValueError(
                 f"{place}: more cells than the header has; put quotes around text with {delimiter!r} in it"
             )

@@ -52,6 +52,7 @@ class LossConfig(Settings):
     bounds: tuple[float, float] | None = setting(None, "clip only: the advantage's limits; null is [-10, 10]")
     beta: float | None = setting(None, "jsd only: the teacher's share of the mixture; null is 0.5", above=0)
     top_k: int | None = setting(None, "exact kinds only: sum over the student's top k tokens", above=0)
+    approximate: bool = setting(False, "reverse_kl only: train on a sample of the vocabulary")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,6 +64,8 @@ class LossConfig(Settings):
         ):
             if getattr(self, name) is not None and not acts:
                 raise ValueError(f"loss.{name} is {getattr(self, name)!r}, but it acts only when {need}")
+        if self.approximate and (self.kind != "reverse_kl" or self.top_k):
+            raise ValueError("loss.approximate acts only when loss.kind is reverse_kl and loss.top_k is null")
         if self.bounds is not None and not self.bounds[0] < 0 < self.bounds[1]:
             raise ValueError(f"loss.bounds must be [low, high] with low < 0 < high, got {list(self.bounds)}")
         if self.beta is not None and self.beta >= 1:
@@ -70,7 +73,7 @@ class LossConfig(Settings):
 
     def op_options(self) -> dict[str, Any]:
         """The settings that the loss function takes under the same names."""
-        return {k: v for k, v in asdict(self).items() if v is not None and k not in ("kind", "reduction")}
+        return {k: v for k, v in asdict(self).items() if v and k not in ("kind", "reduction")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +135,7 @@ class Config(AlignSections, CoachSections, EvalSections, MonitorSections, ScaleS
         coach_only = [*(name for name in coach if name not in ("coach.", "templates.")), "coach.replies"]
         coach_only += ["templates.advice", "templates.teacher", "templates.rubrics"]
         grading = ["grader.", "reward.", "columns.answer", "eval.samples", "eval.temperature"]
-        divergence = ["loss.kind", "loss.temperature", "loss.top_k"]
+        divergence = ["loss.kind", "loss.temperature", "loss.top_k", "loss.approximate"]
         prompts = ["data", "eval.data", "columns.", "prompts.system", "prompts.suffix"]
         required, unused = {
             "opd": (["teacher", "data"], [*coach_only, *align]),

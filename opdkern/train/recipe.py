@@ -38,7 +38,7 @@ def parse_yaml(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{source}{line}: {error.problem}") from None
+        raise ValueError(f"{source}{line}: {error.problem}{_invisible_cause(text)}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{source}: {error}") from None
 
@@ -120,6 +120,15 @@ def build(root: type[Config], flat: Mapping[str, Any]) -> Config:
 
     sections: dict[str, Any] = {name: kind(**under(name)) for name, kind in Config.sections().items()}
     return root(**under(""), **sections)
+
+
+def _invisible_cause(text: str) -> str:
+    for number, line in enumerate(text.split("\n"), start=1):
+        if re.match(r" *\t", line):
+            return "; indent with spaces, not tabs"
+        if "\xa0" in line:
+            return f"; line {number} holds a no-break space, which YAML takes for a letter"
+    return ""
 
 
 def _beside(recipe: Path, name: str) -> str:

@@ -61,6 +61,7 @@ def test_messages_in_a_cell(write):
         ("prompt,Prompt\na,b", "line 1: two columns are called 'prompt'"),
         ('prompt,answer\n"a\nb",1\nc, d,2', "line 4: more cells than the header has"),
         ('prompt,answer\na,1\n"b,2\nc,3', "line 3: a quote is out of place"),
+        ("prompt,answer\na,1\nb;2", "line 3: 'b;2' has no ',' in it"),
         ("prompt,answer\n,1", "line 2: the prompt is empty"),
         ("prompt;answer\na;3,5", "line 2: the comma in the answer '3,5' may mark decimals, thousands or a list"),
         ("prompt\n[{'role': 'user'} {'role': 'user'}]", "line 2: a cell starts like a list of messages"),
