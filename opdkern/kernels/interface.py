@@ -67,7 +67,7 @@ class Rectification(NamedTuple):
 
 
 class Backend(ABC):
-    """Tiles have contiguous rows. Gradients are by the raw values, and go to `out`, never over the logits.
+    """Tiles have contiguous rows. Gradients are by the raw values, and go to `out`, apart from the logits.
 
     A gradient may cover any run of columns, from `first_column`. Its peak column takes the logits saved in the
     statistics, since a product of another shape may round differently and that entry is a small difference.
@@ -76,6 +76,7 @@ class Backend(ABC):
     name: str
     sum_dtype = torch.float32
     scratch_tiles = 0  # the row functions' temporaries, in tiles of logits
+    may_overwrite_teacher = False  # whether each row of `out` may start where the teacher's row does
     tile_dtypes: tuple[torch.dtype, ...]  # what the row kernels read and write
 
     @abstractmethod

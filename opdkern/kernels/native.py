@@ -64,6 +64,7 @@ def _product(
 class Native(Portable):
     name = "native"
     scratch_tiles = 0
+    may_overwrite_teacher = True  # one thread takes a row from left to right, and writes behind what it reads
     tile_dtypes = (torch.float32, torch.bfloat16)
 
     def __init__(self, instruction_set: str) -> None:

@@ -92,7 +92,7 @@ def test_stats_and_masked_garbage(best_device, chunk_rows, reduction):
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"top_k": 5, "renormalize": True}], ids=str)
 def test_a_divergence_gives_both_models_logprobs_of_tokens(device, options):
-    pair, mask = peaked(device), torch.tensor([[1, 0, 1], [1, 1, 1]], device=device)
+    pair, mask = peaked(device, width=2), torch.tensor([[1, 0, 1], [1, 1, 1]], device=device)
     pair.teacher_head_options = {"softcap": 20.0}
     tokens = pair.tokens.masked_fill(mask == 0, -100)
     stats = fused("jsd", pair, **options, temperature=0.7, mask=mask, tokens=tokens, return_stats=True)[1]

@@ -50,7 +50,8 @@ def _score_projected(
 ) -> None:
     backend, needs, vocab, student = call.backend, call.needs, call.spec.vocab, call.projections[0]
     keep = needs.weight and keeps_logit_gradient(live.size, vocab, result.head_store)
-    needs_tile = upstream_at is not None and not keep
+    over_teacher = backend.may_overwrite_teacher and len(call.projections) > 1 and not keep
+    needs_tile = upstream_at is not None and not keep and not over_teacher
     workspace = Workspace(backend, call.spec, call.projections, result.head_store.nbytes)
     panels = workspace.plan_panels()
     parts = list(chunks(live.size, workspace.chunk_rows(gradient=needs_tile)))
@@ -68,8 +69,11 @@ def _score_projected(
             continue
 
         hidden = hiddens[0]
-        buffer = result.head_store[part.start * padded(vocab) :] if keep else gradient_buffer
-        gradient = as_tile(buffer, len(hidden), vocab)
+        if over_teacher:
+            gradient = as_tile(call.projections[1].buffer, len(hidden), vocab).view(student.operand_dtype)[:, :vocab]
+        else:
+            buffer = result.head_store[part.start * padded(vocab) :] if keep else gradient_buffer
+            gradient = as_tile(buffer, len(hidden), vocab)
         saved = _saved(call, result, part)
         result.outputs[index] = call.scorer.score_with_gradient(tiles, saved, upstream_at(index), gradient)
         if needs.hidden:

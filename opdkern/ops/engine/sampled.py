@@ -22,34 +22,34 @@ class SampledPass:
         assert call.operands.seed is not None
         self._call, self._backend, self._live, self._result = call, call.backend, live, result
         self._tokens, self._upstream, self._vocab = tokens, upstream, call.spec.vocab
-        self._sampler = draws.Sampler(call.backend, self._vocab, int(call.operands.seed))
+        self._sampler = draws.Sampler(call.backend, self._vocab, int(call.operands.seed), upstream[:, 0])
         self._student, self._teacher = call.projections
         workspace = Workspace(call.backend, call.spec, call.projections, result.head_store.nbytes)
         self._panels = workspace.plan_panels()
-        self._chunk_rows = min(live.size, workspace.chunk_rows(gradient=True))
+        self._chunk_rows = min(live.size, workspace.chunk_rows(gradient=True, at_least=draws.CHUNK_ROWS))
         self._gradient_buffer = call.reserve_tiles(call.projections, self._chunk_rows, self._vocab, gradient=True)
         self._slots_used = 0
-        # For each token: the teacher's log-normaliser as the sample has it, and the bias of dividing by a sampled sum.
-        self._teacher_normalizers, self._ratio_biases = call.empty(2, live.total)
+        # For each live row: statistics of the whole student and of the sample, and what the outputs need besides.
+        self._whole, self._stats = call.empty(live.size, SOFTMAX_STATS), call.empty(live.size, DIVERGENCE_STATS)
+        self._shares, self._student_at_tokens, self._teacher_at_tokens = call.empty(3, live.size, 1)
 
     def run(self) -> None:
         self._result.head_slots.fill_(-1)
         for part in chunks(self._live.size, self._chunk_rows):
-            hidden = self._student.hidden_rows(self._live.positions(part))
-            logits = self._student.whole_rows(hidden, self._panels)
-            for block in chunks(len(hidden), draws.BLOCK_ROWS):
-                rows = slice(part.start + block.start, part.start + block.stop)
-                self._score_block(rows, hidden[block], logits._replace(raw=logits.raw[block]))
-        self._audit()
+            index = self._live.positions(part)
+            hidden, teacher_hidden = self._student.hidden_rows(index), self._teacher.hidden_rows(index)
+            logits, tokens = self._student.whole_rows(hidden, self._panels), None
+            self._backend.softmax_stats(logits, self._whole[part])
+            if self._tokens is not None:
+                tokens = self._tokens[index]
+                self._student_at_tokens[part] = values_at(logits, tokens[:, None])
+            for block in self._sampler.blocks(index, logits, self._whole[part], tokens):
+                rows = slice(part.start + block.rows.start, part.start + block.rows.stop)
+                self._score_block(rows, block, hidden[block.rows], teacher_hidden[block.rows])
+        self._write_outputs()
 
-    def _score_block(self, rows: slice, hidden: Tensor, logits: Logits) -> None:
-        index, height = self._live.positions(rows), len(hidden)
-        tokens, upstream = None if self._tokens is None else self._tokens[index], self._upstream[index]
-        whole, stats = self._call.empty(height, SOFTMAX_STATS), self._call.empty(height, DIVERGENCE_STATS)
-        self._backend.softmax_stats(logits, whole)
-        ids, chances = self._sampler.columns(logits, whole, upstream[:, 0], tokens)
-
-        teacher_hidden = self._teacher.hidden_rows(index)
+    def _score_block(self, rows: slice, block: draws.Block, hidden: Tensor, teacher_hidden: Tensor) -> None:
+        (_, logits, ids, chances), index, height = block, self._live.positions(rows), len(hidden)
         if 2 * padded(len(ids)) > padded(self._vocab):
             ids, kept = torch.arange(self._vocab, device=ids.device), logits
             student, teacher = logits, self._teacher.whole_rows(teacher_hidden, self._panels)
@@ -66,23 +66,16 @@ class SampledPass:
         gradient = as_tile(self._gradient_buffer, height, len(ids))
         # Where a cap was applied before the chances, its slope is left to us.
         out = gradient if student.cap == kept.cap else torch.empty_like(student.raw)
+        stats, upstream = self._stats[rows], self._upstream[index]
         self._backend.divergence(
             student, teacher, "reverse_kl", 0.5, stats, find_stats=True, upstream=upstream, out=out
         )
         if out is not gradient:
             write_gradient(out, kept, gradient)
         self._add_gradients(rows, hidden, ids, gradient)
-
-        # The kept probabilities, each over its chance, add up to 1 only on average.
-        log_total = (stats[:, Stat.PEAK] - whole[:, Stat.PEAK]) + (stats[:, Stat.LOG_SUM] - whole[:, Stat.LOG_SUM])
-        normalizers = stats[:, Stat.TEACHER_PEAK] + stats[:, Stat.TEACHER_LOG_SUM] - log_total
-        self._teacher_normalizers[index] = normalizers
-        self._ratio_biases[index] = -stats[:, Stat.CENTRE] * log_total.expm1()
-        outputs = [stats[:, Stat.DIVERGENCE], whole[:, Stat.ENTROPY]]
-        if tokens is not None:
-            outputs.append(logprobs_at(values_at(logits, tokens[:, None]), tokens[:, None], whole)[:, 0])
-            outputs.append(values_at(teacher, torch.searchsorted(ids, tokens)[:, None])[:, 0] - normalizers)
-        self._result.outputs[index] = torch.stack([*outputs, torch.full_like(normalizers, len(ids) / self._vocab)], 1)
+        self._shares[rows] = len(ids) / self._vocab
+        if self._tokens is not None:
+            self._teacher_at_tokens[rows] = values_at(teacher, torch.searchsorted(ids, self._tokens[index])[:, None])
 
     def _add_gradients(self, rows: slice, hidden: Tensor, ids: Tensor, gradient: Tensor) -> None:
         needs, result = self._call.needs, self._result
@@ -101,33 +94,43 @@ class SampledPass:
             self._call.add_column_sums(gradient, column_sums)
             result.bias_sum.index_add_(0, ids, column_sums)
 
-    def _audit(self) -> None:
-        """A sample misses the teacher's mass on tokens that the student finds rare. This adds it back, without bias.
+    def _write_outputs(self) -> None:
+        whole, stats, index = self._whole, self._stats, self._live.positions(slice(0, self._live.size))
+        # The kept probabilities, each over its chance, add up to 1 only on average. Dividing by that sum leaves a bias.
+        log_total = (stats[:, Stat.PEAK] - whole[:, Stat.PEAK]) + (stats[:, Stat.LOG_SUM] - whole[:, Stat.LOG_SUM])
+        normalizers = stats[:, Stat.TEACHER_PEAK] + stats[:, Stat.TEACHER_LOG_SUM] - log_total
+        missed, corrections = self._audit(normalizers, biases=-stats[:, Stat.CENTRE] * log_total.expm1())
+        outputs = [stats[:, Stat.DIVERGENCE] + corrections, whole[:, Stat.ENTROPY]]
+        if self._tokens is not None:
+            outputs.append(logprobs_at(self._student_at_tokens, self._tokens[index][:, None], whole)[:, 0])
+            outputs.append(self._teacher_at_tokens[:, 0] - normalizers - missed)
+        self._result.outputs[index] = torch.stack([*outputs, self._shares[:, 0]], 1)
 
-        A pilot of rows is corrected for itself alone. It sets the size of a second draw, which stands for all the rest.
+    def _audit(self, normalizers: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
+        """Unbiased corrections to the teacher's log-normalisers and the divergences, from a few exact normalisers.
+
+        A sample misses the teacher's mass on tokens that the student finds rare. A pilot of rows is corrected for
+        itself alone, and sets the size of a second draw, which stands for all the rest.
         """
-        divergences, shares = self._result.outputs[:, 0], self._result.outputs[:, -1]
-        sampled = self._sampler.shuffled(((shares > 0) & (shares < 1)).nonzero()[:, 0])
-        pilot, rest = sampled[: draws.PILOT_ROWS], sampled[draws.PILOT_ROWS :]
-        self._teacher.buffer = self._student.buffer  # whose pages are in memory already
-        if len(rest) > draws.PILOT_ROWS:
-            count = draws.audit_size(self._correct(pilot, 1), divergences[rest].mean().item(), len(rest))
-            self._correct(rest[:count], len(rest) / count)
-        elif len(sampled):
-            self._correct(sampled, 1)
+        missed, factors = torch.zeros_like(normalizers), torch.zeros_like(normalizers)
+        sampled = self._sampler.shuffled((self._shares < 1).nonzero()[:, 0])
+        split = draws.PILOT_ROWS if len(sampled) > 2 * draws.PILOT_ROWS else len(sampled)
+        pilot, rest = sampled[:split], sampled[split:]
+        missed[pilot], factors[pilot] = self._exact_normalizers(pilot) - normalizers[pilot], 1
+        if len(rest):
+            mean_divergence = self._stats[rest, Stat.DIVERGENCE].mean().item()
+            drawn = rest[: draws.audit_size((missed - biases)[pilot], mean_divergence, len(rest))]
+            missed[drawn], factors[drawn] = self._exact_normalizers(drawn) - normalizers[drawn], len(rest) / len(drawn)
+        return missed * factors, (missed - biases) * factors
 
-    def _correct(self, index: Tensor, factor: float) -> Tensor:
-        """Finds these tokens' exact normalisers, and returns the corrections, which it adds `factor` times."""
-        stats = self._call.empty(len(index), SOFTMAX_STATS)
-        for part in chunks(len(index), self._chunk_rows):
+    def _exact_normalizers(self, rows: Tensor) -> Tensor:
+        index = rows if self._live.size == self._live.total else self._live.order[rows]
+        stats = self._call.empty(len(rows), SOFTMAX_STATS)
+        self._teacher.buffer = self._student.buffer  # whose pages are in memory already
+        for part in chunks(len(rows), self._chunk_rows):
             logits = self._teacher.whole_rows(self._teacher.hidden_rows(index[part]), self._panels)
             self._backend.softmax_stats(logits, stats[part])
-        missed = stats[:, Stat.PEAK] + stats[:, Stat.LOG_SUM] - self._teacher_normalizers[index]
-        corrections = missed - self._ratio_biases[index]
-        self._result.outputs[index, 0] += factor * corrections
-        if self._tokens is not None:
-            self._result.outputs[index, -2] -= factor * missed
-        return corrections
+        return stats[:, Stat.PEAK] + stats[:, Stat.LOG_SUM]
 
 
 def _divided(logits: Logits, log_chances: Tensor) -> Logits:

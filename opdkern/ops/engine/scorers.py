@@ -50,16 +50,27 @@ class Scorer(ABC):
     def _values_at(self, logits: Logits, ids: Tensor) -> Tensor:
         return values_at(logits, ids, self.backend.sum_dtype)
 
-    def _token_logprobs(self, tiles: Tiles, stats: Tensor, teacher_normalizer: Tensor | None = None) -> list[Tensor]:
+    def _teacher_at_tokens(self, tiles: Tiles) -> Tensor | None:
+        if tiles.tokens is None or tiles.teacher is None:
+            return None
+        return self._values_at(tiles.teacher, tiles.tokens[:, None])[:, 0]
+
+    def _token_logprobs(
+        self,
+        tiles: Tiles,
+        stats: Tensor,
+        teacher_values: Tensor | None = None,
+        teacher_normalizer: Tensor | None = None,
+    ) -> list[Tensor]:
         """Each model's log-probs of any given tokens. The teacher's normaliser is [rows, 2]: peak and log of sum."""
         if tiles.tokens is None:
             return []
         ids = tiles.tokens[:, None]
         student = logprobs_at(self._values_at(tiles.student, ids), ids, stats)[:, 0]
-        if tiles.teacher is None or teacher_normalizer is None:
+        if teacher_values is None or teacher_normalizer is None:
             return [student]
         peak, log_sum = teacher_normalizer.unbind(1)
-        return [student, (self._values_at(tiles.teacher, ids)[:, 0] - peak).clamp_(max=0) - log_sum]
+        return [student, (teacher_values - peak).clamp_(max=0) - log_sum]
 
 
 def values_at(logits: Logits, ids: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -106,13 +117,15 @@ class DivergenceScorer(Scorer):
         pair = tiles.student, tiles.teacher, self.spec.kind, self.spec.beta
         self.backend.divergence(*pair, stats, find_stats=find_stats, upstream=upstream, first_column=first, out=out)
 
-    def _outputs(self, tiles: Tiles, stats: Tensor) -> Tensor:
-        at_tokens = self._token_logprobs(tiles, stats, stats[:, Stat.TEACHER_PEAK : Stat.TEACHER_LOG_SUM + 1])
+    def _scored(self, tiles: Tiles, stats: Tensor, upstream: Tensor | None, out: Tensor | None) -> Tensor:
+        teacher_values = self._teacher_at_tokens(tiles)  # before the gradient may overwrite them
+        self._run(tiles, stats, True, upstream, 0, out)
+        normalizer = stats[:, Stat.TEACHER_PEAK : Stat.TEACHER_LOG_SUM + 1]
+        at_tokens = self._token_logprobs(tiles, stats, teacher_values, normalizer)
         return torch.stack([stats[:, Stat.DIVERGENCE], stats[:, Stat.ENTROPY], *at_tokens], 1)
 
     def score(self, tiles: Tiles, saved: Tensor) -> Tensor:
-        self._run(tiles, saved, True, None, 0, None)
-        return self._outputs(tiles, saved)
+        return self._scored(tiles, saved, None, None)
 
     def terms(self, saved: Tensor, upstream: Tensor) -> Terms:
         return saved, upstream[:, :1]
@@ -123,5 +136,4 @@ class DivergenceScorer(Scorer):
     def score_with_gradient(self, tiles: Tiles, saved: Tensor, upstream: Upstream, out: Tensor) -> Tensor:
         # One kernel, while each row is still in cache.
         assert isinstance(upstream, Tensor)
-        self._run(tiles, saved, True, upstream[:, :1], 0, out)
-        return self._outputs(tiles, saved)
+        return self._scored(tiles, saved, upstream[:, :1], out)

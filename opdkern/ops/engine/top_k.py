@@ -82,7 +82,8 @@ class StudentTopK(_AtIds):
         else:
             divergence, by_logprob = self._truncated(pair, p, q)
             self._save_gradient(saved, pair.student, by_logprob)
-        at_tokens = self._token_logprobs(tiles, stats, teacher_stats[:, Stat.PEAK : Stat.LOG_SUM + 1])
+        normalizer = teacher_stats[:, Stat.PEAK : Stat.LOG_SUM + 1]
+        at_tokens = self._token_logprobs(tiles, stats, self._teacher_at_tokens(tiles), normalizer)
         return torch.stack([divergence, stats[:, Stat.ENTROPY], p.sum(1), q.sum(1), *at_tokens], 1)
 
     def _truncated(self, pair: Pair, p: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,8 +54,8 @@ class Workspace:
         self._free -= panel_bytes
         return list(spans(vocab, _aligned(panel_bytes / max(self._row_bytes([p]) for p in self._converting()))))
 
-    def chunk_rows(self, gradient: bool) -> int:
-        """How many whole rows of logits to hold at once. `gradient` counts a tile for that too."""
+    def chunk_rows(self, gradient: bool, at_least: int = 1) -> int:
+        """How many whole rows of logits to hold at once, within the budget. `gradient` counts a tile for that too."""
         spec = self._spec
         # Logits that the caller holds may need gathering and widening: two tiles and a gradient, each copied twice.
         logit_bytes = self._logit_bytes(gradient) if self._projections else (2 + gradient) * self._copy_bytes
@@ -71,9 +71,9 @@ class Workspace:
         fewest, most = self._backend.chunk_rows()
         if self._projections:
             # Tiles smaller than the head's gradient in bf16 are gone before it exists, so they add nothing to the peak.
-            tile_bytes = 1.5 * spec.vocab * self._projections[0].width
+            tile_bytes = 1.7 * spec.vocab * self._projections[0].width
             most = min(most, max(fewest, int(tile_bytes) // (padded(spec.vocab) * logit_bytes)))
-        return int(min(most, self._free / row_bytes))
+        return int(min(max(most, at_least), self._free / row_bytes))
 
     def tile_shape(self, rows: int) -> tuple[int, int]:
         """Rows and columns for a walk along the vocabulary, which also sums a tile of the head's gradient."""
