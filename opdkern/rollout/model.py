@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 import opdkern
+from opdkern.rollout.attention import Blocks, attend_in_blocks
 from opdkern.rollout.packing import Batch
 from opdkern.rollout.prefixes import shared_hidden, shared_tokens
 from opdkern.rollout.types import Rollout
@@ -48,6 +49,7 @@ class LanguageModel:
         self.vocab_size, self.dtype = vocab_size, dtype
         # Dropout stays off: with it, the policy being scored is not the one that was sampled.
         self._hold(model.eval())
+        self._takes_blocks = attend_in_blocks(self.module)
         self._outline = Outline(model)
         self.device = place(self.root) if place else self.module.device
         with torch.no_grad():
@@ -96,7 +98,8 @@ class LanguageModel:
         """The states that predict `batch.tokens`: [tokens, width]."""
         if self.shares_prefixes and 2 * shared_tokens(batch.rollouts) <= batch.input_ids.numel():
             return shared_hidden(self.module, batch.rollouts)
-        output = self.module.base_model(input_ids=batch.input_ids, position_ids=batch.position_ids, use_cache=False)
+        options = {"blocks": Blocks(batch.input_lengths, self.device)} if self._takes_blocks else {}
+        output = self.module.base_model(batch.input_ids, position_ids=batch.position_ids, use_cache=False, **options)
         return output.last_hidden_state[0, batch.scored]
 
     def _verify(self) -> None:

@@ -37,6 +37,10 @@ class Batch:
     def lengths(self) -> list[int]:
         return [len(rollout.response) for rollout in self.rollouts]
 
+    @property
+    def input_lengths(self) -> list[int]:
+        return [len(_inputs(rollout)) for rollout in self.rollouts]
+
     def for_teacher(self) -> "Batch":
         """The same `tokens` in the same order, each response after its teacher's prompt."""
         if all(rollout.teacher_prompt is None for rollout in self.rollouts):

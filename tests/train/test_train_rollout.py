@@ -24,6 +24,17 @@ def test_rollouts_score_as_in_the_models_own_forward(family, budget):
         assert_close(scores.double(), own_token_logprobs(model.module, rollout, 0.7), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gemma2"])  # that one avoids sdpa
+def test_attention_reads_a_long_micro_batch_in_blocks(family):
+    model, rollouts = make_model(family), make_rollouts([(50, 60), (3, 5), (40, 70), (20, 30), (9, 1), (100, 20)])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        found = LocalTeacher(model, 1000).logprobs(rollouts, 1.0)
+    calls = [event for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
+    assert [call.input_shapes[0][2] for call in calls] == [116, 109, 58, 119] * 2
+    for rollout, scores in zip(rollouts, found, strict=True):
+        assert_close(scores.double(), own_token_logprobs(model.module, rollout), rtol=0, atol=1e-4)
+
+
 def test_packing_keeps_to_the_budget_and_adds_no_padding():
     batches = list(pack(make_rollouts(), 16, CPU))
     assert [(len(batch.rollouts), batch.input_ids.shape[1]) for batch in batches] == [(2, 16), (1, 7), (1, 17), (1, 5)]

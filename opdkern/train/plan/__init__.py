@@ -112,9 +112,9 @@ class _Planner:
     def _update(self, gradients: float) -> Sizes:
         config, student = self.config, self.student
         together = min(self.rollouts, max(1, config.micro_batch_tokens // self.length))
-        tokens, several = together * self.length, together < self.rollouts or config.method == "align"
+        several = together < self.rollouts or config.method == "align"
         accumulates = several or self.sharded
-        passes = student.pass_bytes(tokens, self.dtype, packed=together > 1, backward=True, accumulates=accumulates)
+        passes = student.pass_bytes(together, self.length, self.dtype, accumulates=accumulates)
         sizes: Sizes = {"activations": max(0, passes - (0 if accumulates else gradients))}
         if self.sharded:
             gathered = (2 * student.layer + student.outside_layers) * student.trained / student.weights

@@ -47,19 +47,18 @@ class Shape:
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         return 2 * config.num_hidden_layers * heads * width * dtype.itemsize
 
-    def pass_bytes(self, tokens: int, dtype: torch.dtype, *, packed: bool, backward: bool, accumulates: bool) -> int:
-        """The peak of one pass. It includes the gradients, unless it `accumulates` into ones that exist."""
+    def pass_bytes(self, rows: int, length: int, dtype: torch.dtype, *, accumulates: bool) -> int:
+        """The peak of forward and backward. It includes the gradients, unless it `accumulates` into ones that exist."""
 
         def run() -> None:
-            ids = torch.zeros(1, tokens, dtype=torch.long)
-            # Sequences side by side need a mask. A lone one does not, and transformers knows that from a cache.
-            options = {"attention_mask": torch.ones(1, 1, tokens, tokens, dtype=torch.bool)} if packed else {}
+            ids = torch.zeros(rows, length, dtype=torch.long)
+            # Given none, transformers would build a square mask, in case ids that it cannot read are packed.
+            mask = torch.ones(1, 1, 1, length, dtype=torch.bool)
             with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-                hidden = self._backbone(input_ids=ids, use_cache=False, **options).last_hidden_state
-            if backward:
-                hidden.sum().backward()
+                hidden = self._backbone(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+            hidden.sum().backward()
 
-        with self._fake, torch.set_grad_enabled(backward):
+        with self._fake, torch.enable_grad():
             for weight in self._backbone.parameters():
                 weight.grad = torch.empty_like(weight) if accumulates and weight.requires_grad else None
             return peak_bytes(run)
