@@ -12,7 +12,7 @@ imitation:
   updates: 10
   turns: 32
 
-steps: 8
+steps: 6
 batch_size: 12
 samples_per_prompt: 8
 micro_batch_tokens: 16384 # the game's turns repeat, and what they share is read once
@@ -23,6 +23,7 @@ sampling:
 
 matching:
   encoder: sentence-transformers/all-MiniLM-L6-v2
+  teacher_tokens: 24
 
 optimizer:
   lr: 1e-5 # at 3e-5 and no warm-up, exploration collapses in one update
