@@ -95,7 +95,7 @@ class DistillationTrainer(trl.DistillationTrainer):
         teacher_head = _head("teacher", teacher_weight, teacher_hidden, heads)
         shared: dict[str, Any] = {"mask": mask, "temperature": temperature}
         normalizer = torch.as_tensor(num_items_in_batch, device=hidden.device)
-        loss_options = shared | {"normalizer": normalizer, "return_stats": True}
+        loss_options: dict[str, Any] = shared | {"normalizer": normalizer, "return_stats": True}
         scored = mask.count_nonzero()
         if self.regulation is None:
             loss, stats = opdkern.linear_divergence(
