@@ -127,7 +127,7 @@ def _fill(row: Row, setup: Setup) -> None:
     row.samples["default"] = _time_calls(call, setup, [first])
     if isinstance(meter, memory.ResidentMeter):
         with contextlib.suppress(MemoryError, RuntimeError):  # A heap that never shrinks may not fit.
-            row.samples["keep_freed"] = _time_calls(call, setup, [_first_time_on_kept_heap(call, setup, meter)])
+            row.samples["keep_freed"] = _time_calls(call, setup, [settle_heap(call, setup.device, meter)])
     row.seconds = min(statistics.median(samples) for samples in row.samples.values())
 
 
@@ -145,13 +145,13 @@ def timed(call: Callable[[], T], device: torch.device) -> tuple[float, T]:
     return time.perf_counter() - start, outcome
 
 
-def _first_time_on_kept_heap(call: Callable[[], Outcome], setup: Setup, meter: memory.ResidentMeter) -> float:
-    """The heap can take several calls to stop growing, and until then each pays for page faults."""
+def settle_heap(call: Callable[[], object], device: torch.device, meter: memory.ResidentMeter) -> float:
+    """Keeps freed memory, and calls until the heap stops growing and faulting pages. Returns the last call's time."""
     meter.restart()
     memory.keep_freed_memory()
     for _ in range(MAX_SETTLING_CALLS):
         before = meter.peak()
-        seconds = timed(call, setup.device)[0]
+        seconds = timed(call, device)[0]
         if meter.peak() <= 1.02 * before:
             break
     return seconds

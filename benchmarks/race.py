@@ -26,8 +26,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+def add_problem_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--losses", nargs="+", choices=LOSSES, default=LOSSES, metavar="LOSS", help="of: %(choices)s")
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="of: %(choices)s")
@@ -35,12 +34,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--states", choices=(*REAL, *SHAPES), default="real", help="real SmolLM2 states (default), or synthetic")
     add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--max-workspace", type=positive, metavar="MIB", help="opdkern's max_workspace")
-    add("--seconds", type=float, default=2.0, help="how long to repeat each timing (default: 2)")
-    add("--no-reference", action="store_true", help="leave out the errors: fp64 is slow for many tokens on a CPU")
-    add("--json", type=Path, metavar="FILE", help="also save the rows, hardware and versions")
-    args = parser.parse_args(argv)
 
+
+def checked_problem(parser: argparse.ArgumentParser, args: argparse.Namespace) -> argparse.Namespace:
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no CUDA device")
     for name in args.contenders or ():
@@ -48,6 +44,18 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"--contenders {name}: it has only these losses: {', '.join(CONTENDERS[name].losses)}")
     if not args.contenders:
         args.contenders = [name for name, each in CONTENDERS.items() if args.device == "cuda" or not each.needs_gpu]
+    return args
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
+    add_problem_arguments(parser)
+    add = parser.add_argument
+    add("--max-workspace", type=positive, metavar="MIB", help="opdkern's max_workspace")
+    add("--seconds", type=float, default=2.0, help="how long to repeat each timing (default: 2)")
+    add("--no-reference", action="store_true", help="leave out the errors: fp64 is slow for many tokens on a CPU")
+    add("--json", type=Path, metavar="FILE", help="also save the rows, hardware and versions")
+    args = checked_problem(parser, parser.parse_args(argv))
     if args.max_workspace and not set(OURS) & set(args.contenders):
         parser.error(f"--max-workspace {args.max_workspace}: it applies to opdkern, which is not among --contenders")
     return args

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from benchmarks import gpu_check, race, report
+from benchmarks import alternate, gpu_check, memory, race, report
 from benchmarks.measure import Row
 
 
@@ -26,6 +26,14 @@ def test_a_missing_peer_is_a_row_and_the_rest_are_measured(tmp_path):
     assert liger["failure"] in printed
     assert eager["failure"] is None
     assert len(eager["gradient_errors"]) == 2
+
+
+def test_alternating_gives_each_contender_a_row(capsys, monkeypatch):
+    monkeypatch.setattr(memory, "keep_freed_memory", lambda: None)  # it would outlast the test
+    options = "--device cpu --states tiny --tokens 16 --rounds 2 --losses jsd opd_advantages --contenders floor opdkern"
+    alternate.main(options.split())
+    rows = [line.split()[1] for line in capsys.readouterr().out.splitlines() if " to " in line]
+    assert rows == ["floor", "opdkern", "opdkern"]
 
 
 @pytest.mark.parametrize(
