@@ -23,13 +23,13 @@ class FunctionGrader:
         """Raises `ValueError` for a row that lacks something that the function asks for."""
         for prompt in prompts:
             try:
-                self.signature.bind(**self._arguments(prompt, ""))
+                self.signature.bind(**self._arguments(prompt, "", True))
             except TypeError as error:
-                offered = ", ".join(self._offered(prompt, ""))
+                offered = ", ".join(self._offered(prompt, "", True))
                 raise ValueError(f"{prompt.place}: {self.name} is {error}; it can take {offered}") from None
 
-    def __call__(self, prompt: Prompt, response: str) -> float | None:
-        result = value = self.function(**self._arguments(prompt, response))
+    def __call__(self, prompt: Prompt, response: str, stopped: bool = True) -> float | None:
+        result = value = self.function(**self._arguments(prompt, response, stopped))
         if self.batched and isinstance(value, list) and len(value) == 1:
             value = value[0]
         if isinstance(value, dict):
@@ -38,14 +38,16 @@ class FunctionGrader:
             raise ValueError(f"{prompt.place}: {self.name} must give a grade from 0 to 1, or None; got {result!r:.200}")
         return None if value is None else float(value)
 
-    def _arguments(self, prompt: Prompt, response: str) -> dict[str, Any]:
+    def _arguments(self, prompt: Prompt, response: str, stopped: bool) -> dict[str, Any]:
         parameters = self.signature.parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         return {
-            name: value for name, value in self._offered(prompt, response).items() if takes_all or name in parameters
+            name: value
+            for name, value in self._offered(prompt, response, stopped).items()
+            if takes_all or name in parameters
         }
 
-    def _offered(self, prompt: Prompt, response: str) -> dict[str, Any]:
+    def _offered(self, prompt: Prompt, response: str, stopped: bool) -> dict[str, Any]:
         if self.batched:
             as_text = isinstance(prompt.fields.get("prompt"), str)
             values = {
@@ -55,7 +57,14 @@ class FunctionGrader:
             return {name: [value] for name, value in {**prompt.fields, **values}.items()}
         answer = {} if prompt.answer is None else {"answer": prompt.answer, "ground_truth": prompt.answer}
         verl = {"solution_str": response, "data_source": None, "extra_info": None}
-        return {**verl, **prompt.fields, **answer, "response": response, "messages": prompt.messages}
+        return {
+            **verl,
+            **prompt.fields,
+            **answer,
+            "response": response,
+            "stopped": stopped,
+            "messages": prompt.messages,
+        }
 
 
 def _load(name: str) -> Callable[..., Any]:

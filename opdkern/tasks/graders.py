@@ -32,8 +32,10 @@ class ReferenceGrader(ABC):
                 *(len(long), long[0]),
             )
 
-    def __call__(self, prompt: Prompt, response: str) -> float:
+    def __call__(self, prompt: Prompt, response: str, stopped: bool = True) -> float:
         reply = response.rpartition("</think>")[2].partition("<think>")[0]
+        if not stopped and marked_answer(reply) == reply.strip():
+            return 0.0  # the last number of an unfinished response is no answer, and rewarding it pays for rambling
         return float(self.matches(references(prompt), reply))
 
     @abstractmethod

@@ -16,7 +16,7 @@ from opdkern.train.config import Config
 from opdkern.train.experiments import coach_clients
 from opdkern.train.experiments.coach_files import load_reviewer
 
-Responses = Sequence[tuple[Prompt, str]]
+Responses = Sequence[tuple[Prompt, str, bool]]  # with whether each ended by itself
 LOWEST_SCORE, HIGHEST_SCORE = 1, 10
 
 
@@ -35,7 +35,7 @@ class Grading:
         """The rollouts with their grades, or as they are if there is no grader. All ranks call it together."""
         if not (self.judge or self.rule):
             return list(rollouts)
-        responses = [(rollout.prompt, rollout.text(tokenizer)) for rollout in rollouts]
+        responses = [(rollout.prompt, rollout.text(tokenizer), rollout.stopped) for rollout in rollouts]
         grades = self.judge.grade(responses) if self.judge else ranks.spread(self._apply_rule, responses)
         return [replace(rollout, grade=grade) for rollout, grade in zip(rollouts, grades, strict=True)]
 
@@ -44,7 +44,7 @@ class Grading:
             self.judge.close()
 
     def _apply_rule(self, responses: Responses) -> list[float | None]:
-        return [self.rule(prompt, text) for prompt, text in responses]
+        return [self.rule(*response) for response in responses]
 
 
 class Judge:
@@ -69,7 +69,9 @@ class Judge:
 
     def _review(self, responses: Responses) -> list[Review]:
         self._client = self._client or coach_clients.open_client(self.config)
-        requests = [self.reviewer.request(p.messages, text, rubrics_of(p) or GENERAL_RUBRICS) for p, text in responses]
+        requests = [
+            self.reviewer.request(p.messages, text, rubrics_of(p) or GENERAL_RUBRICS) for p, text, _ in responses
+        ]
         reviews = (self.reviewer.read(reply.result()) for reply in self._client.submit(requests))
         # A lone process need not wait on a dead server for the rest. Several must all fail together, in `grade`.
         return list(reviews) if ranks.size() > 1 else FailureWatch(self.watch.limit).collect(reviews)

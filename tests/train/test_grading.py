@@ -83,6 +83,12 @@ def test_maths(answer, response, grade):
     assert MathGrader()(row(answer), response) == grade
 
 
+def test_a_response_that_was_cut_off_needs_a_marked_answer():
+    pytest.importorskip("math_verify")
+    responses = ["She has 20 hens, and", r"It is \boxed{20}. To check"]
+    assert [MathGrader()(row("20"), response, stopped=False) for response in responses] == [0, 1]
+
+
 def test_maths_outside_the_main_thread():
     pytest.importorskip("math_verify")
     with ThreadPoolExecutor(1) as pool:

@@ -59,7 +59,7 @@ class Probe:
         if values.get("eval.temperature") != 0:
             values.setdefault("eval.samples", SAMPLES)
         self.config = config = measure_config(values)
-        if not (names := [str(name) for name in teachers or [config.teacher] if name]):
+        if not (names := [str(name) for name in teachers or [config.teacher or ""] if name]):
             raise ValueError("there is no teacher to try: pass --teachers")
         choose_device(config.device)
         check_engine(config)
@@ -109,7 +109,7 @@ class Probe:
         ours, theirs = ranked_stop_ids(student, "student", vocabulary), ranked_stop_ids(teacher, "teacher", vocabulary)
         if ours and theirs and ours[0] != theirs[0]:
             swap_outputs(teacher, ours[0], theirs[0])
-            own, other = tokenizer.convert_ids_to_tokens([ours[0], theirs[0]])
+            own, other = map(tokenizer.convert_ids_to_tokens, (ours[0], theirs[0]))
             notes.append(f"stops with {other} and the student with {own}; as in training, the two trade places.")
         if load_part(transformers.AutoTokenizer, config, "teacher").chat_template not in (
             None,
