@@ -44,6 +44,13 @@ class CudaMeter:
         return torch.cuda.max_memory_allocated() - self.baseline
 
 
+def hold_in_memory(model: torch.nn.Module) -> torch.nn.Module:
+    """Weights that are still mapped from their files would not be counted."""
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    return model
+
+
 def keep_freed_memory() -> None:
     """Have malloc reuse large blocks, which spares their page faults, like `MALLOC_MMAP_MAX_=0` without trimming."""
     if HAS_GLIBC:

@@ -15,7 +15,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from benchmarks.memory import CudaMeter, ResidentMeter
+from benchmarks.memory import CudaMeter, ResidentMeter, hold_in_memory
 from opdkern.rollout import Rollout
 from opdkern.tasks.prompts import Prompt
 from opdkern.train import Trainer, load_recipe
@@ -82,10 +82,8 @@ def measure(recipe: Path, case: str, settings: dict[str, Any]) -> str:
     planned = plan_memory(config).peak
     meter = CudaMeter() if choose_device(config.device).type == "cuda" else ResidentMeter()
     trainer = Trainer(config)
-    # Weights that are still mapped from their files would not be counted.
     for model in filter(None, (trainer.pair.student, trainer.pair.teacher)):
-        for weight in model.root.parameters():  # type: ignore[union-attr]
-            weight.data = weight.data.clone()
+        hold_in_memory(model.root)  # type: ignore[union-attr]
     if case == "opd-long":
         trainer.experiment.sampler = RandomTokens(config.sampling.max_tokens, trainer.pair.student.vocab_size)
     try:

@@ -5,10 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from benchmarks.memory import hold_in_memory
 from benchmarks.real_states import REQUESTS, TOPICS
 
 # A host calls this before its first step and after each one.
 Tick = Callable[[], None]
+# The types of the student's weights and of all arithmetic.
+PRECISIONS = {"bf16": ("bfloat16", "bfloat16"), "mixed": ("float32", "bfloat16"), "fp32": ("float32", "float32")}
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,7 @@ class Job:
     teacher: str
     batch: int
     tokens: int
-    dtype: str
+    precision: str  # one of PRECISIONS
     device: str
     steps: int
 
@@ -25,7 +30,21 @@ class Job:
         texts = (text.format(topic) for topic, text in itertools.product(TOPICS, REQUESTS))
         return list(itertools.islice(itertools.cycle(texts), count))
 
-    def load(self, name: str) -> Any:
+    @property
+    def group_size(self) -> int:
+        """GRPO's responses to one prompt."""
+        return min(self.batch, 8)
+
+    def load_student(self) -> Any:
+        return self._load(self.student, PRECISIONS[self.precision][0])
+
+    def load_teacher(self) -> Any:
+        return self._load(self.teacher, PRECISIONS[self.precision][1]).requires_grad_(False)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "mixed")
+
+    def _load(self, name: str, dtype: str) -> Any:
         from transformers import AutoModelForCausalLM
 
-        return AutoModelForCausalLM.from_pretrained(name, dtype=self.dtype, device_map=self.device)
+        return hold_in_memory(AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=self.device))

@@ -12,9 +12,9 @@ import torch
 
 from benchmarks import memory
 from benchmarks.hosts import trainers, updates
-from benchmarks.hosts.job import Job, Tick
+from benchmarks.hosts.job import Job
 
-HOSTS: dict[str, Callable[[Job, bool, Tick], None]] = {
+HOSTS: dict[str, Callable[..., None]] = {
     "trl-distillation": trainers.distillation,
     "trl-grpo": trainers.grpo,
     "liger-jsd": partial(updates.liger_jsd, hard=0.0),
@@ -42,7 +42,8 @@ class Result:
         return min(self.default_seconds, statistics.median(self.step_seconds[EXTRA_STEPS:]))
 
 
-def measure(host: str, job: Job, drop_in: bool) -> Result:
+def measure(train: Callable[..., None], job: Job) -> Result:
+    """`train` takes the job, and a `tick=`."""
     result, started = Result(), None
     meter: memory.CudaMeter | memory.ResidentMeter | None = None
     if job.device == "cuda" or memory.HAS_GLIBC:
@@ -62,7 +63,7 @@ def measure(host: str, job: Job, drop_in: bool) -> Result:
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            HOSTS[host](job, drop_in, tick)
+            train(job, tick=tick)
     except ModuleNotFoundError as error:
         result.missing = error.name
     return result

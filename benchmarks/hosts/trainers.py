@@ -7,18 +7,20 @@ from typing import Any
 from benchmarks.hosts.job import Job, Tick
 
 
-def distillation(job: Job, drop_in: bool, tick: Tick) -> None:
-    _train("Distillation", job, drop_in, tick, teacher_model=job.load(job.teacher))
+def distillation(job: Job, drop_in: bool, tick: Tick, **settings: Any) -> None:
+    _train("Distillation", job, drop_in, tick, settings, teacher_model=job.load_teacher())
 
 
-def grpo(job: Job, drop_in: bool, tick: Tick) -> None:
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [len(set(ids)) / len(ids) for ids in completion_ids]
-
-    _train("GRPO", job, drop_in, tick, reward_funcs=reward)
+def grpo(job: Job, drop_in: bool, tick: Tick, **settings: Any) -> None:
+    _train("GRPO", job, drop_in, tick, settings | {"num_generations": job.group_size}, reward_funcs=text_length)
 
 
-def _train(method: str, job: Job, drop_in: bool, tick: Tick, **arguments: Any) -> None:
+def text_length(completions: list[Any], **_: Any) -> list[float]:
+    """A reward that differs between responses, and costs nothing."""
+    return [len(str(completion)) % 100 / 100 for completion in completions]
+
+
+def _train(method: str, job: Job, drop_in: bool, tick: Tick, settings: dict[str, Any], **arguments: Any) -> None:
     import datasets
     import transformers
     import trl
@@ -39,15 +41,15 @@ def _train(method: str, job: Job, drop_in: bool, tick: Tick, **arguments: Any) -
             max_completion_length=job.tokens,
             generation_kwargs={"min_new_tokens": job.tokens},  # So that every step does the same work.
             use_cpu=job.device == "cpu",
-            bf16=job.dtype == "bfloat16",
+            bf16=job.precision != "fp32",
             # That padding is for cuDNN. On a CPU TRL would project it and we would not, which would flatter us.
             pad_to_multiple_of=None,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **({"num_generations": min(job.batch, 8)} if method == "GRPO" else {}),
+            **settings,
         )
         dataset = datasets.Dataset.from_list(chats)
         trainer_type(
-            job.load(job.student), args=config, train_dataset=dataset, callbacks=[Ticks()], **arguments
+            job.load_student(), args=config, train_dataset=dataset, callbacks=[Ticks()], **arguments
         ).train()

@@ -15,7 +15,7 @@ _Loss = Callable[[Any, Tensor, Tensor], Tensor]
 
 def liger_jsd(job: Job, drop_in: bool, tick: Tick, *, hard: float) -> None:
     jsd = _liger(drop_in).LigerFusedLinearJSDLoss(weight_hard_loss=hard, weight_soft_loss=1 - hard)
-    teacher = job.load(job.teacher).requires_grad_(False)
+    teacher = job.load_teacher()
 
     def loss(student: Any, ids: Tensor, labels: Tensor) -> Tensor:
         hidden, target = (_states(model, ids).flatten(0, 1) for model in (student, teacher))
@@ -71,11 +71,13 @@ def _update(job: Job, loss: _Loss, tick: Tick) -> None:
     count = job.batch * (job.tokens + 1)
     text = AutoTokenizer.from_pretrained(job.student)(" ".join(job.prompts(count)), truncation=True, max_length=count)
     ids = torch.tensor(text.input_ids, device=job.device).view(job.batch, -1)
-    student = job.load(job.student).train()
+    student = job.load_student().train()
     optimizer = torch.optim.AdamW(student.parameters(), lr=1e-6, fused=True)
     tick()
     for _ in range(job.steps):
-        loss(student, ids[:, :-1], ids[:, 1:].contiguous()).backward()
+        with job.autocast():
+            value = loss(student, ids[:, :-1], ids[:, 1:].contiguous())
+        value.backward()
         optimizer.step()
         optimizer.zero_grad()
         tick()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -31,7 +32,8 @@ class Batch:
             positions += range(len(sequence))
             scored += range(len(inputs) - len(rollout.response), len(inputs))
         tokens = [token for rollout in rollouts for token in rollout.response]
-        return cls(rollouts, *(torch.tensor(ids, device=device) for ids in ([inputs], [positions], scored, tokens)))
+        tensor = partial(torch.tensor, device=device)
+        return cls(rollouts, tensor([inputs]), tensor([positions]), tensor(scored), tensor(tokens))
 
     @property
     def lengths(self) -> list[int]:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 import transformers
@@ -28,8 +26,10 @@ class StudentSampler:
     alone: bool = False  # for callers that wake the engine and share out the work themselves
 
     def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
-        options: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
-        sample = partial(self.engine.sample, seed=seed ^ ranks.index() << 20, **options)
+        def sample(share: Sequence[Prompt]) -> list[Rollout]:
+            own_seed = seed ^ ranks.index() << 20
+            return self.engine.sample(share, own_seed, max_tokens=self.max_tokens, temperature=self.temperature)
+
         if self.alone:
             return sample(prompts)
         self.engine.wake()

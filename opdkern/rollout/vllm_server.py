@@ -16,7 +16,7 @@ class VLLMServer:
     def __init__(self, endpoint: Endpoint, model: str | None, concurrency: int) -> None:
         self.endpoint, self.concurrency = endpoint, concurrency
 
-        def read(answer: Any) -> list[tuple[str, str, int | None]]:
+        def read(answer: Any) -> list[tuple[str, str, int]]:
             return [(entry["id"], entry["root"], entry["max_model_len"]) for entry in answer["data"]]
 
         served = self.request("/v1/models", None, read)

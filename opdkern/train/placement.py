@@ -43,7 +43,7 @@ def place_teacher(root: Root, memory: MemoryConfig, device: torch.device, dtype:
 def recompute_layers(model: nn.Module) -> None:
     # transformers' own switch acts only in training mode, which would turn dropout on.
     for layer in layers_of(model):
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:

@@ -88,7 +88,8 @@ def dump_recipe(config: Config) -> str:
 
 def check_name(key: str) -> None:
     if key not in SETTINGS:
-        names = [name for name in (*SETTINGS, *Config.sections()) if name != key]
+        # The name of a whole group points to its first setting.
+        names = [name for name in SETTINGS if name.startswith(f"{key}.")][:1] or [*SETTINGS, *Config.sections()]
         raise ValueError(f"unknown setting {key}{suggest(key, names)}")
 
 

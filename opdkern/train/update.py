@@ -99,7 +99,7 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """AdamW's tensors by name, to save or to load into. A weight that has had no update gets its zeros now."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, weight in self.parameters.items():
             if not (state := self.adamw.state[weight]):
                 state["step"] = torch.zeros((), device=weight.device)

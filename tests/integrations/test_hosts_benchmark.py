@@ -1,18 +1,25 @@
+from functools import partial
+
 import pytest
 from train.tiny_models import make_module, make_tokenizer, save
 
 from benchmarks import memory
 from benchmarks.hosts.__main__ import line
 from benchmarks.hosts.job import Job
-from benchmarks.hosts.measure import Result, measure
+from benchmarks.hosts.measure import HOSTS, Result, measure
+from benchmarks.steps import CONTENDERS
+
+TRAINERS = {
+    host: partial(HOSTS[host], drop_in=True) for host in ("trl-distillation", "trl-grpo", "liger-jsd-hard", "liger-grpo")
+} | {f"{method}-{name}": CONTENDERS[method][name] for method, name in [("opd", "plain"), ("grpo", "opdkern")]}
 
 
-@pytest.mark.parametrize("host", ["trl-distillation", "trl-grpo", "liger-jsd-hard", "liger-grpo"])
-def test_every_step_is_timed(host, tmp_path, monkeypatch):
+@pytest.mark.parametrize("train", TRAINERS.values(), ids=TRAINERS)
+def test_every_step_is_timed(train, tmp_path, monkeypatch):
     monkeypatch.setenv("CI", "1")  # Turns off TRL's telemetry.
     monkeypatch.setattr(memory, "HAS_GLIBC", False)  # Leaves this process's allocator alone.
     model = save(tmp_path, make_module(num_hidden_layers=1), make_tokenizer(chat=True))
-    result = measure(host, Job(model, model, batch=2, tokens=2, dtype="float32", device="cpu", steps=4), drop_in=True)
+    result = measure(train, Job(model, model, batch=2, tokens=2, precision="fp32", device="cpu", steps=4))
     if result.missing:
         pytest.skip(f"needs {result.missing}")
     assert len(result.step_seconds) == 4
