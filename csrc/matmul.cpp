@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "packing.h"
+#include "thin_matmul.h"
 
 namespace opdkern {
 namespace {
@@ -11,20 +12,6 @@ constexpr Index kPairsPerPrefetch = 16;     // about 200 cycles of arithmetic
 constexpr Index kBlockElements = 160 << 10;  // a packed block of b and its prefetched successor share the L2 cache
 constexpr Index kMaxDepth = 1024;
 constexpr Index kMaxPartialBytes = 4 << 20;  // for threads that split the depth, all together
-
-struct Product {
-  Operand a, b;
-  Output out;
-  Index m, n, k;
-  bool add;
-};
-
-inline float* row_of(Output out, Index i) { return out.data + (out.ids ? out.ids[i] : i) * out.stride; }
-
-inline Output offset(Output out, Index row, Index column) {
-  if (out.ids) return {out.data + column, out.stride, out.ids + row};
-  return {row_of(out, row) + column, out.stride, nullptr};
-}
 
 // One strip of a, which is either in place or packed, against one panel of b.
 struct Strip {
@@ -161,7 +148,9 @@ Share cheapest_share(const Product& p, Index threads) {
 }  // namespace
 
 bool matmul_bf16(Operand a, Operand b, Output out, Index m, Index n, Index k, bool add, int threads) {
-  const Share share = cheapest_share({a, b, out, m, n, k, add}, m * n * k > (1 << 20) ? threads : 1);
+  const Product product{a, b, out, m, n, k, add};
+  if (is_thin(product)) return multiply_thin(product, threads);
+  const Share share = cheapest_share(product, m * n * k > (1 << 20) ? threads : 1);
   const Index down = ceil_div(m, share.m), across = ceil_div(n, share.n), deep = ceil_div(k, share.k);
   const Index tasks = down * across * deep, scratch_pairs = (kBlockElements + kMaxDepth * kPanel) / 2;
   Pair* scratch = (Pair*)std::aligned_alloc(64, ceil_div(tasks * scratch_pairs + (deep - 1) * m * n, 16) * 64);

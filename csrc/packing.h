@@ -16,6 +16,20 @@ inline Index min(Index a, Index b) { return a < b ? a : b; }
 inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 inline std::uint32_t first_lanes(Index count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
 
+struct Product {
+  Operand a, b;
+  Output out;
+  Index m, n, k;
+  bool add;
+};
+
+inline float* row_of(Output out, Index i) { return out.data + (out.ids ? out.ids[i] : i) * out.stride; }
+
+inline Output offset(Output out, Index row, Index column) {
+  if (out.ids) return {out.data + column, out.stride, out.ids + row};
+  return {row_of(out, row) + column, out.stride, nullptr};
+}
+
 inline Operand offset(Operand x, Index free, Index depth) {
   if (!x.ids) return {x.data + free * x.free_stride + depth * x.depth_stride, x.free_stride, x.depth_stride, nullptr};
   const bool along_depth = x.depth_stride == 1;
@@ -50,38 +64,45 @@ inline void pack_interleaving(Operand x, Index width, Index depth, Pair* panels)
   }
 }
 
-// Depth is contiguous, so the pairs exist: transpose them 16 x 16 at a time, by four perfect shuffles.
-inline void pack_transposing(Operand x, Index width, Index depth, Pair* panels) {
+// 16 x 16 words, by four perfect shuffles.
+__attribute__((always_inline)) inline void transpose(__m512i (&lines)[16]) {
   const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+  __m512i shuffled[16];
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+#pragma GCC unroll 8
+    for (int j = 0; j < 8; ++j) {
+      shuffled[2 * j] = _mm512_permutex2var_epi32(lines[j], low, lines[j + 8]);
+      shuffled[2 * j + 1] = _mm512_permutex2var_epi32(lines[j], high, lines[j + 8]);
+    }
+#pragma GCC unroll 16
+    for (int j = 0; j < 16; ++j) lines[j] = shuffled[j];
+  }
+}
+
+// Depth is contiguous, so the pairs exist and need only be transposed.
+template <Index Panel = kPanel>
+inline void pack_transposing(Operand x, Index width, Index depth, Pair* panels) {
   const Index pairs = ceil_div(depth, 2);
-  for (Index i = 0; i < ceil_div(width, kPanel) * kPanel; i += 16) {
+  for (Index i = 0; i < ceil_div(width, Panel) * Panel; i += 16) {
     const std::uint16_t* starts[16];
     for (int j = 0; j < 16; ++j) starts[j] = line_of(x, min(i + j, width - 1));
     for (Index pair = 0; pair < pairs; pair += 16) {
-      __m512i lines[16], shuffled[16];
+      __m512i lines[16];
 #pragma GCC unroll 16
       for (int j = 0; j < 16; ++j) lines[j] = load_up_to_32(starts[j] + 2 * pair, i + j < width ? depth - 2 * pair : 0);
-#pragma GCC unroll 4
-      for (int round = 0; round < 4; ++round) {
-#pragma GCC unroll 8
-        for (int j = 0; j < 8; ++j) {
-          shuffled[2 * j] = _mm512_permutex2var_epi32(lines[j], low, lines[j + 8]);
-          shuffled[2 * j + 1] = _mm512_permutex2var_epi32(lines[j], high, lines[j + 8]);
-        }
-#pragma GCC unroll 16
-        for (int j = 0; j < 16; ++j) lines[j] = shuffled[j];
-      }
-      Pair* target = panels + (i / kPanel * pairs + pair) * kPanel + i % kPanel;
+      transpose(lines);
+      Pair* target = panels + (i / Panel * pairs + pair) * Panel + i % Panel;
 #pragma GCC unroll 16
       for (int j = 0; j < 16; ++j)
-        if (pair + j < pairs) _mm512_store_si512(target + j * kPanel, lines[j]);
+        if (pair + j < pairs) _mm512_store_si512(target + j * Panel, lines[j]);
     }
   }
 }
 
 inline void pack(Operand x, Index width, Index depth, Pair* panels) {
-  (x.depth_stride == 1 ? pack_transposing : pack_interleaving)(x, width, depth, panels);
+  (x.depth_stride == 1 ? pack_transposing<> : pack_interleaving)(x, width, depth, panels);
 }
 
 // Pulls a block of an operand into cache a few lines at a time, while the block before it is multiplied.

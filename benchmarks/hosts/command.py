@@ -28,7 +28,9 @@ def add_job_arguments(parser: argparse.ArgumentParser, precisions: Sequence[str]
 
 def announce_job(args: argparse.Namespace) -> Job:
     """The job that the options ask for, which is printed with the hardware and versions."""
-    job = Job(args.student, args.teacher, args.batch, args.tokens, args.precision, args.device, args.steps + EXTRA_STEPS)
+    job = Job(
+        args.student, args.teacher, args.batch, args.tokens, args.precision, args.device, args.steps + EXTRA_STEPS
+    )
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     environment = in_own_process(partial(report.environment, torch.device(job.device)))
     print(", ".join(f"{name}: {value}" for name, value in (vars(job) | environment).items()), end="\n\n")

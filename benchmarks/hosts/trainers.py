@@ -50,6 +50,4 @@ def _train(method: str, job: Job, drop_in: bool, tick: Tick, settings: dict[str,
             **settings,
         )
         dataset = datasets.Dataset.from_list(chats)
-        trainer_type(
-            job.load_student(), args=config, train_dataset=dataset, callbacks=[Ticks()], **arguments
-        ).train()
+        trainer_type(job.load_student(), args=config, train_dataset=dataset, callbacks=[Ticks()], **arguments).train()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor
 import opdkern
 from opdkern.rollout.attention import Blocks, attend_in_blocks
 from opdkern.rollout.packing import Batch
-from opdkern.rollout.prefixes import shared_hidden, shared_tokens
+from opdkern.rollout.sharing import Tree, worth_sharing
 from opdkern.rollout.types import Rollout
 from opdkern.rollout.weights import Outline, whole
 from opdkern.tasks.prompts import Prompt
@@ -41,8 +42,6 @@ class LanguageModel:
     `model` is a transformers model or a peft model around one. `place` moves or shards it, and returns its device.
     """
 
-    shares_prefixes = False  # whether `hidden` reads a micro-batch's common text once, where that halves the work
-
     def __init__(
         self, model: Any, vocab_size: int, dtype: torch.dtype, place: Callable[[Root], torch.device] | None = None
     ) -> None:
@@ -50,6 +49,8 @@ class LanguageModel:
         # Dropout stays off: with it, the policy being scored is not the one that was sampled.
         self._hold(model.eval())
         self._takes_blocks = attend_in_blocks(self.module)
+        # The longest sequence that may share its opening with others. A tree's masks have no windows.
+        self.sharing_limit = _narrowest_window(self.module.config) if self._takes_blocks else 0
         self._outline = Outline(model)
         self.device = place(self.root) if place else self.module.device
         with torch.no_grad():
@@ -96,11 +97,15 @@ class LanguageModel:
 
     def hidden(self, batch: Batch) -> Tensor:
         """The states that predict `batch.tokens`: [tokens, width]."""
-        if self.shares_prefixes and 2 * shared_tokens(batch.rollouts) <= batch.input_ids.numel():
-            return shared_hidden(self.module, batch.rollouts)
-        options = {"blocks": Blocks(batch.input_lengths, self.device)} if self._takes_blocks else {}
-        output = self.module.base_model(batch.input_ids, position_ids=batch.position_ids, use_cache=False, **options)
-        return output.last_hidden_state[0, batch.scored]
+        lengths = [len(sequence) for sequence in batch.sequences]
+        if max(lengths) <= self.sharing_limit and worth_sharing(batch):
+            tree = Tree(batch)
+            return self._read(tree, blocks=tree)
+        return self._read(batch, **({"blocks": Blocks(lengths, self.device)} if self._takes_blocks else {}))
+
+    def _read(self, inputs: Batch | Tree, **options: Any) -> Tensor:
+        output = self.module.base_model(inputs.input_ids, position_ids=inputs.position_ids, use_cache=False, **options)
+        return output.last_hidden_state[0].index_select(0, inputs.scored)
 
     def _verify(self) -> None:
         ids = torch.randint(self.vocab_size, (24,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -124,9 +129,23 @@ class LanguageModel:
                 )
 
         packed = self.hidden(Batch.of([first, second], self.device))[-len(hidden) :]
-        error = (packed.float() - hidden.float()).norm() / hidden.float().norm()
-        if not error <= packing_tolerance:
+        if not (error := _distance(packed, hidden)) <= packing_tolerance:
             raise ValueError(
                 f"{name} is not supported: it does not keep packed sequences apart "
                 f"(hidden states change by {error:.0%} next to another sequence)"
             )
+
+        # Layers that mix tokens other than by attention would read a tree as one text. `second` sorts last.
+        sibling = Rollout(second.prompt, (*second.response[:1], *[0] * 8))
+        shared = self.hidden(Batch.of([sibling, second], self.device))[-len(hidden) :]
+        if not _distance(shared, hidden) <= packing_tolerance:
+            self.sharing_limit = 0
+
+
+def _distance(found: Tensor, expected: Tensor) -> Tensor:
+    return (found.float() - expected.float()).norm() / expected.float().norm()
+
+
+def _narrowest_window(config: Any) -> float:
+    names = ("sliding_window", "attention_chunk_size")
+    return min(getattr(config.get_text_config(), name, None) or math.inf for name in names)

@@ -40,8 +40,9 @@ class Batch:
         return [len(rollout.response) for rollout in self.rollouts]
 
     @property
-    def input_lengths(self) -> list[int]:
-        return [len(_inputs(rollout)) for rollout in self.rollouts]
+    def sequences(self) -> list[tuple[int, ...]]:
+        """What the model reads for each rollout."""
+        return [_inputs(rollout) for rollout in self.rollouts]
 
     def for_teacher(self) -> "Batch":
         """The same `tokens` in the same order, each response after its teacher's prompt."""

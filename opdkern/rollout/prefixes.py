@@ -29,7 +29,7 @@ class PromptCache:
         stems = [prompt[:-1] for prompt in prompts]
         # An opening that all share leaves padding in mid-row, which an attention window would count as tokens.
         windowed = any(self.cache.is_sliding) or hasattr(module.config, "window_size")
-        opening = () if windowed else _common_opening(stems)
+        opening = () if windowed else stems[0][: common_length(min(stems), max(stems))]
         if opening:
             self.read(module.base_model, [opening])
         self.select([0] * len(stems))
@@ -54,7 +54,7 @@ class PromptCache:
 
 
 def shared_hidden(module: transformers.PreTrainedModel, rollouts: Sequence[Rollout]) -> Tensor:
-    """The states that predict the responses, end to end: [tokens, width]. It carries gradient."""
+    """The states that predict the responses, end to end: [tokens, width]."""
     prompts, pairs = _distinct(rollouts)
     cache = PromptCache(module, list(prompts))
     cache.select([prompts[prompt] for prompt, _ in pairs])
@@ -67,14 +67,6 @@ def shared_hidden(module: transformers.PreTrainedModel, rollouts: Sequence[Rollo
     return hidden.flatten(0, 1).index_select(0, torch.tensor(scored, device=hidden.device))
 
 
-def shared_tokens(rollouts: Sequence[Rollout]) -> int:
-    """About how many tokens `shared_hidden` reads, padding included."""
-    prompts, pairs = _distinct(rollouts)
-    opening = len(_common_opening(list(prompts)))
-    longest_response = max(len(response) for _, response in pairs)
-    return opening + len(prompts) * (max(map(len, prompts)) - opening) + len(pairs) * longest_response
-
-
 def _distinct(rollouts: Sequence[Rollout]) -> tuple[dict[Ids, int], dict[tuple[Ids, Ids], int]]:
     """The row of each distinct prompt, and of each distinct prompt with a response."""
     prompts: dict[Ids, int] = {}
@@ -85,6 +77,6 @@ def _distinct(rollouts: Sequence[Rollout]) -> tuple[dict[Ids, int], dict[tuple[I
     return prompts, pairs
 
 
-def _common_opening(sequences: Sequence[Ids]) -> Ids:
-    first, last = min(sequences), max(sequences)
-    return first[: next((i for i, token in enumerate(first) if token != last[i]), len(first))]
+def common_length(first: Ids, last: Ids) -> int:
+    """How many tokens two sequences open with alike. `first` sorts no later than `last`."""
+    return next((place for place, token in enumerate(first) if token != last[place]), len(first))

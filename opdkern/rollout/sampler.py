@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from opdkern.ops.thin_linear import speed_up_decoding
 from opdkern.rollout import ranks
 from opdkern.rollout.model import LanguageModel
 from opdkern.rollout.prefixes import Ids, PromptCache
@@ -73,6 +74,7 @@ class TransformersSampler:
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
         module = self.model.inference_copy().module
+        speed_up_decoding(module)
         generator = torch.Generator(self.model.device).manual_seed(seed)
         # Prompts of like length decode together, to waste little on padding, and equal ones are neighbours.
         order = sorted(range(len(prompts)), key=lambda index: (len(prompts[index].ids), prompts[index].ids))

@@ -122,7 +122,9 @@ def _start(config: Config, student: LanguageModel) -> object:
         "enable_sleep_mode": student.device.type == "cuda",
     }
     join_ranks(student.device)  # or vLLM would start a process group of its own
-    return start_llm(str(student.module.name_or_path), options | config.sampler.engine_options, "sampler.engine_options")
+    return start_llm(
+        str(student.module.name_or_path), options | config.sampler.engine_options, "sampler.engine_options"
+    )
 
 
 def _check_agreement(config: Config, vocabulary: Vocabulary, student: LanguageModel, engine: Engine) -> None:

@@ -10,7 +10,8 @@ from benchmarks.hosts.measure import HOSTS, Result, measure
 from benchmarks.steps import CONTENDERS
 
 TRAINERS = {
-    host: partial(HOSTS[host], drop_in=True) for host in ("trl-distillation", "trl-grpo", "liger-jsd-hard", "liger-grpo")
+    host: partial(HOSTS[host], drop_in=True)
+    for host in ("trl-distillation", "trl-grpo", "liger-jsd-hard", "liger-grpo")
 } | {f"{method}-{name}": CONTENDERS[method][name] for method, name in [("opd", "plain"), ("grpo", "opdkern")]}
 
 

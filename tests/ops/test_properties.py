@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from oracle import KINDS, LOSSES, TOLERANCE, check, error, peaked, quick, seeds
 
@@ -59,6 +59,10 @@ sizes = st.sampled_from([1, 2, 5, 33, 64, 65, 130, 700, 1101])
 
 
 @settings(quick, max_examples=100)
+@example(m=1, n=13, k=2, flips=(False, True), add=False, threads=1)  # these four keep b in place
+@example(m=16, n=1101, k=130, flips=(False, True), add=True, threads=3)
+@example(m=33, n=5, k=700, flips=(False, True), add=True, threads=2)
+@example(m=64, n=700, k=64, flips=(False, True), add=False, threads=7)
 @given(
     m=sizes,
     n=sizes,

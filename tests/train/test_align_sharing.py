@@ -6,7 +6,7 @@ from align_fixtures import save_encoder
 from tiny_models import CPU, END, FAMILIES, make_model, make_rollouts, make_tokenizer, own_logprobs, own_token_logprobs
 from torch.testing import assert_close
 
-from opdkern.rollout import Batch, TransformersSampler
+from opdkern.rollout import TransformersSampler
 from opdkern.rollout.embedding import SentenceEncoder
 from opdkern.rollout.scorer import SharedPrefixScorer
 
@@ -44,18 +44,6 @@ def test_a_small_budget_parts_prompts_and_not_their_responses():
     read = count_tokens(model)
     SharedPrefixScorer(model, 30).logprobs(crossed((5,) * 40), 1.0)
     assert sorted(read) == [40, 42, 43, 45, 48] + [5 * 12] * 5
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-def test_training_on_shared_prefixes_gives_the_packed_gradient(family):
-    model, batch = make_model(family), Batch.of(crossed((5, 6, 7) * 4), CPU)
-    read, results = count_tokens(model), []
-    direction = torch.randn(len(batch.tokens), 32)
-    for model.shares_prefixes in (False, True):
-        hidden = model.hidden(batch)
-        results.append((hidden, torch.autograd.grad((hidden * direction).mean(), model.module.base_model.parameters())))
-    assert_close(*results, rtol=1e-3, atol=1e-5)
-    assert sum(read[1:]) < read[0] * 0.6
 
 
 def test_samples_of_one_prompt_share_its_prefill_and_are_independent():

@@ -76,7 +76,15 @@ def test_the_sampler_bounds_its_batch_and_drops_finished_rows():
     assert sum(rows) == sum(len(rollout.response) for rollout in rollouts)
 
 
-def test_the_sampler_projects_all_rows_in_one_product():
+@pytest.mark.parametrize("family", ["llama", "phi", "qwen3_moe"])
+def test_the_sampler_follows_the_model_in_bf16(family):
+    model = make_model(family, dtype=torch.bfloat16, initializer_range=0.1)
+    for rollout in make_sampler(model).sample(PROMPTS, seed=0):
+        assert (rollout.notes["sampler_logprobs"] - own_token_logprobs(model.module, rollout)).abs().median() < 0.03
+
+
+def test_torchs_own_layers_project_all_rows_in_one_product(monkeypatch):
+    monkeypatch.setenv("OPDKERN_BACKEND", "portable")
     sampler = make_sampler(make_model(dtype=torch.bfloat16))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         sampler.sample(PROMPTS, seed=0)

@@ -50,8 +50,6 @@ class AlignExperiment(Experiment):
         encoder = SentenceEncoder(config.matching.encoder or ENCODER) if checks.uses_matching(config) else None
 
         super().__init__(config, vocabulary)
-        # Both of these run each layer once for a micro-batch, and sharing takes up to three passes through a cache.
-        self.pair.student.shares_prefixes = not (self.pair.student.sharded or config.memory.activation_checkpointing)
         self.method = self._method(encoder)
         self._batches = shuffled_batches(self.tasks, config.batch_size, config.seed)
         self._step = 0
