@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from benchmarks.hosts import trainers
-from benchmarks.hosts.command import add_job_arguments, announce_job, measure_apart
+from benchmarks.hosts.command import add_job_arguments, announce_job, measure_by_turns
 from benchmarks.hosts.job import Job, Tick
 from benchmarks.hosts.measure import Result
 from benchmarks.memory import hold_in_memory
@@ -31,12 +31,12 @@ def plain_loop(job: Job, tick: Tick) -> None:
         prompts = tokenizer.apply_chat_template(batch, add_generation_prompt=True, padding=True, return_tensors="pt")
         lengths = {"min_new_tokens": job.tokens, "max_new_tokens": job.tokens}
         with job.autocast():
-            ids = student.generate(**prompts.to(job.device), **lengths, do_sample=True, top_k=0)[:, :-1]
+            ids = student.eval().generate(**prompts.to(job.device), **lengths, do_sample=True, top_k=0)[:, :-1]
         mask = torch.nn.functional.pad(prompts.attention_mask, (0, job.tokens - 1), value=1)
         inputs = {"attention_mask": mask, "logits_to_keep": job.tokens, "use_cache": False}
         logq = teacher(ids, **inputs).logits.float().log_softmax(-1)
         with job.autocast():
-            logp = student(ids, **inputs).logits.float().log_softmax(-1)
+            logp = student.train()(ids, **inputs).logits.float().log_softmax(-1)
         loss = (logp.exp() * (logp - logq)).sum(-1).mean()
         del logp, logq
         loss.backward()
@@ -54,6 +54,7 @@ def our_trainer(job: Job, tick: Tick, *, method: str, **settings: Any) -> None:
         settings |= {"teacher": job.teacher, "batch_size": job.batch, "loss.kind": "reverse_kl"}
     settings |= {"student": job.student, "device": job.device, "sampling.max_tokens": job.tokens}
     settings |= {"precision": "fp32" if job.precision == "fp32" else "bf16", "method": method}
+    settings |= {"memory.activation_checkpointing": job.checkpointing}
     with tempfile.TemporaryDirectory() as name:
         Path(name, "prompts.txt").write_text("\n".join(job.prompts(job.batch * job.steps)))
         (recipe := Path(name, "step.yaml")).write_text("{data: prompts.txt, eval.prompts: 0, optimizer.lr: 1e-6}")
@@ -69,22 +70,14 @@ def our_trainer(job: Job, tick: Tick, *, method: str, **settings: Any) -> None:
             print({name: round(value, 2) for name, value in metrics.items() if "time/" in name}, file=sys.stderr)
 
 
-def _trl(train: Callable[..., None]) -> dict[str, Callable[..., None]]:
-    """Its default recomputes activations, which is leaner and slower."""
-    return {
-        "trl": partial(train, drop_in=False),
-        "trl-no-checkpointing": partial(train, drop_in=False, gradient_checkpointing=False),
-    }
-
-
 CONTENDERS: dict[str, dict[str, Callable[..., None]]] = {
     "opd": {
         "opdkern": partial(our_trainer, method="opd"),
         "opdkern-approximate": partial(our_trainer, method="opd", **{"loss.approximate": True}),
         "plain": plain_loop,
-        **_trl(trainers.distillation),
+        "trl": partial(trainers.distillation, drop_in=False),
     },
-    "grpo": {"opdkern": partial(our_trainer, method="grpo"), **_trl(trainers.grpo)},
+    "grpo": {"opdkern": partial(our_trainer, method="grpo"), "trl": partial(trainers.grpo, drop_in=False)},
 }
 
 
@@ -98,15 +91,15 @@ def line(method: str, name: str, result: Result) -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS["opd"], default=CONTENDERS["opd"])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS["opd"], default=["opdkern", "plain", "trl"])
     add_job_arguments(parser, ["mixed", "fp32"])
     args = parser.parse_args(argv)
     job = announce_job(args)
     print("| method | contender | s a step | default allocator, s | peak MiB |\n|---|---|---:|---:|---:|", flush=True)
     for method in args.methods:
-        for name, train in CONTENDERS[method].items():
-            if name in args.contenders:
-                print(line(method, name, measure_apart(f"{method}, {name}", train, job)), flush=True)
+        chosen = {name: train for name, train in CONTENDERS[method].items() if name in args.contenders}
+        for name, result in measure_by_turns(chosen, job).items():
+            print(line(method, name, result), flush=True)
 
 
 if __name__ == "__main__":

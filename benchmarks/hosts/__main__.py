@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 
-from benchmarks.hosts.command import add_job_arguments, announce_job, measure_apart
+from benchmarks.hosts.command import add_job_arguments, announce_job, measure_by_turns
 from benchmarks.hosts.measure import HOSTS, Result
 
 HEADER = """\
@@ -28,8 +28,9 @@ def main(argv: list[str] | None = None) -> None:
     job = announce_job(args)
     print(HEADER, flush=True)
     for host in args.hosts:
-        own = measure_apart(host, partial(HOSTS[host], drop_in=False), job)
-        ours = measure_apart(f"{host} with opdkern", partial(HOSTS[host], drop_in=True), job)
+        sides = {host: partial(HOSTS[host], drop_in=False), "with opdkern": partial(HOSTS[host], drop_in=True)}
+        results = measure_by_turns(sides, job)
+        own, ours = results[host], results["with opdkern"]
         print(line(host, own, ours), flush=True)
 
 

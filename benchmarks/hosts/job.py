@@ -25,6 +25,7 @@ class Job:
     precision: str  # one of PRECISIONS
     device: str
     steps: int
+    checkpointing: bool = False  # of activations
 
     def prompts(self, count: int) -> list[str]:
         texts = (text.format(topic) for topic, text in itertools.product(TOPICS, REQUESTS))
@@ -36,7 +37,10 @@ class Job:
         return min(self.batch, 8)
 
     def load_student(self) -> Any:
-        return self._load(self.student, PRECISIONS[self.precision][0])
+        student = self._load(self.student, PRECISIONS[self.precision][0])
+        if self.checkpointing:
+            student.gradient_checkpointing_enable()
+        return student
 
     def load_teacher(self) -> Any:
         return self._load(self.teacher, PRECISIONS[self.precision][1]).requires_grad_(False)

@@ -42,8 +42,8 @@ class Result:
         return min(self.default_seconds, statistics.median(self.step_seconds[EXTRA_STEPS:]))
 
 
-def measure(train: Callable[..., None], job: Job) -> Result:
-    """`train` takes the job, and a `tick=`."""
+def measure(train: Callable[..., None], job: Job, await_turn: Callable[[], object] = lambda: None) -> Result:
+    """`train` takes the job, and a `tick=`. `await_turn` is called between steps, off the clock."""
     result, started = Result(), None
     meter: memory.CudaMeter | memory.ResidentMeter | None = None
     if job.device == "cuda" or memory.HAS_GLIBC:
@@ -59,6 +59,7 @@ def measure(train: Callable[..., None], job: Job) -> Result:
         if meter and len(result.step_seconds) == 2:
             result.peak_bytes = meter.peak()
             memory.keep_freed_memory()
+        await_turn()
         started = time.perf_counter()
 
     try:

@@ -7,12 +7,12 @@ from typing import Any
 from benchmarks.hosts.job import Job, Tick
 
 
-def distillation(job: Job, drop_in: bool, tick: Tick, **settings: Any) -> None:
-    _train("Distillation", job, drop_in, tick, settings, teacher_model=job.load_teacher())
+def distillation(job: Job, drop_in: bool, tick: Tick) -> None:
+    _train("Distillation", job, drop_in, tick, {}, teacher_model=job.load_teacher())
 
 
-def grpo(job: Job, drop_in: bool, tick: Tick, **settings: Any) -> None:
-    _train("GRPO", job, drop_in, tick, settings | {"num_generations": job.group_size}, reward_funcs=text_length)
+def grpo(job: Job, drop_in: bool, tick: Tick) -> None:
+    _train("GRPO", job, drop_in, tick, {"num_generations": job.group_size}, reward_funcs=text_length)
 
 
 def text_length(completions: list[Any], **_: Any) -> list[float]:
@@ -44,6 +44,7 @@ def _train(method: str, job: Job, drop_in: bool, tick: Tick, settings: dict[str,
             bf16=job.precision != "fp32",
             # That padding is for cuDNN. On a CPU TRL would project it and we would not, which would flatter us.
             pad_to_multiple_of=None,
+            gradient_checkpointing=job.checkpointing,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,

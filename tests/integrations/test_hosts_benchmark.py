@@ -5,6 +5,7 @@ from train.tiny_models import make_module, make_tokenizer, save
 
 from benchmarks import memory
 from benchmarks.hosts.__main__ import line
+from benchmarks.hosts.command import measure_by_turns
 from benchmarks.hosts.job import Job
 from benchmarks.hosts.measure import HOSTS, Result, measure
 from benchmarks.steps import CONTENDERS
@@ -30,3 +31,18 @@ def test_each_side_gets_its_better_allocator():
     own, ours = Result([9, 8, 1, 5, 7], 2**30), Result([9, 2, 1, 3, 3], 2**29)
     assert line("trl", own, ours) == "| trl | 6.00 | 2.00 | 3.00x | 8.00 | 2.00 | 1,024 | 512 |"
     assert "not installed: verl" in line("verl", Result(missing="verl"), ours)
+
+
+def log_steps(job, tick, *, name, log):
+    tick()
+    for _ in range(job.steps):
+        with log.open("a") as file:
+            file.write(name)
+        tick()
+
+
+def test_contenders_take_their_steps_by_turns(tmp_path):
+    trainers = {name: partial(log_steps, name=name, log=tmp_path / "log") for name in "ab"}
+    results = measure_by_turns(trainers, Job("", "", batch=1, tokens=1, precision="fp32", device="cpu", steps=3))
+    assert (tmp_path / "log").read_text() == "ababab"
+    assert [len(result.step_seconds) for result in results.values()] == [3, 3]
