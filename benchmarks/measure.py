@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -33,7 +33,6 @@ class Setup:
     tokens: int
     dtype: torch.dtype
     device: torch.device
-    max_workspace: int | None
     seconds: float
     with_reference: bool
     folder: Path  # Passes the batch and the reference between processes.
@@ -44,6 +43,7 @@ class Row:
     loss: str
     tokens: int
     contender: str
+    max_workspace: int | None = None
     seconds: float | None = None
     samples: dict[str, list[float]] = field(default_factory=dict)  # The time of each call, by allocator setting.
     extra_bytes: int | None = None
@@ -74,16 +74,15 @@ def save_reference(setup: Setup, loss: str) -> None:
     torch.save((values, tuple(each.float() for each in gradients)), setup.folder / "reference.pt")
 
 
-def measure(setup: Setup, loss: str, contender: str) -> Row:
+def measure(setup: Setup, row: Row) -> Row:
     """Reads what `save_batch` and `save_reference` wrote. Whatever goes wrong ends up in the row."""
     try:
-        return in_own_process(partial(_measure_or_explain, setup, loss, contender))
+        return in_own_process(partial(_measure_or_explain, setup, row))
     except BrokenProcessPool:
-        return Row(loss, setup.tokens, contender, failure="its process died (a crash, or killed for memory)")
+        return replace(row, failure="its process died (a crash, or killed for memory)")
 
 
-def _measure_or_explain(setup: Setup, loss: str, contender: str) -> Row:
-    row = Row(loss, setup.tokens, contender)
+def _measure_or_explain(setup: Setup, row: Row) -> Row:
     try:
         _fill(row, setup)
     except ModuleNotFoundError as error:
@@ -97,7 +96,7 @@ def _measure_or_explain(setup: Setup, loss: str, contender: str) -> Row:
 
 
 def _fill(row: Row, setup: Setup) -> None:
-    options = {"max_workspace": setup.max_workspace} if row.contender in OURS else {}
+    options = {"max_workspace": row.max_workspace} if row.contender in OURS else {}
     step = partial(forward_backward, CONTENDERS[row.contender].build(row.loss, **options), row.loss)
     batch = _load_batch(setup)
     miniature, call = operands(row.loss, batch.miniature()), partial(step, operands(row.loss, batch))

@@ -51,43 +51,43 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     add_problem_arguments(parser)
     add = parser.add_argument
-    add("--max-workspace", type=positive, metavar="MIB", help="opdkern's max_workspace")
+    add("--max-workspace", nargs="+", type=positive, default=[], metavar="MIB", help="adds a row of opdkern for each")
     add("--seconds", type=float, default=2.0, help="how long to repeat each timing (default: 2)")
     add("--no-reference", action="store_true", help="leave out the errors: fp64 is slow for many tokens on a CPU")
     add("--json", type=Path, metavar="FILE", help="also save the rows, hardware and versions")
     args = checked_problem(parser, parser.parse_args(argv))
-    if args.max_workspace and not set(OURS) & set(args.contenders):
-        parser.error(f"--max-workspace {args.max_workspace}: it applies to opdkern, which is not among --contenders")
+    if args.max_workspace and "opdkern" not in args.contenders:
+        parser.error("--max-workspace: it applies to opdkern, which is not among --contenders")
     return args
 
 
 def main(argv: list[str] | None = None) -> int:
     args = parse_arguments(argv)
     device, dtype, with_reference = torch.device(args.device), DTYPES[args.dtype], not args.no_reference
-    max_workspace = args.max_workspace and args.max_workspace * 2**20
-    settings = {"states": args.states, "dtype": args.dtype, "device": args.device, "max_workspace": max_workspace}
+    settings = {"states": args.states, "dtype": args.dtype, "device": args.device}
     environment = in_own_process(partial(report.environment, device))
     print(", ".join(f"{name}: {value}" for name, value in (settings | environment).items()), end="\n\n", flush=True)
 
     rows: list[Row] = []
     with tempfile.TemporaryDirectory(prefix="opdkern-race-") as folder:
         for tokens in args.tokens:
-            setup = Setup(args.states, tokens, dtype, device, max_workspace, args.seconds, with_reference, Path(folder))
+            setup = Setup(args.states, tokens, dtype, device, args.seconds, with_reference, Path(folder))
             in_own_process(partial(save_batch, setup))
             for loss in args.losses:
-                names = [name for name in args.contenders if loss in CONTENDERS[name].losses]
-                if not names:
+                entries = [Row(loss, tokens, name) for name in args.contenders if loss in CONTENDERS[name].losses]
+                entries += [Row(loss, tokens, "opdkern", mebibytes << 20) for mebibytes in args.max_workspace]
+                if not entries:
                     continue
                 if with_reference:
                     in_own_process(partial(save_reference, setup, loss))
-                for name in names:
-                    print(f"measuring {loss}, {tokens} tokens: {name}", file=sys.stderr, flush=True)
-                    rows.append(measure(setup, loss, name))
+                for entry in entries:
+                    print(f"measuring {loss}, {tokens} tokens: {report.label(entry)}", file=sys.stderr, flush=True)
+                    rows.append(measure(setup, entry))
                     if args.json:  # After every row, so that a race cut short keeps what it has.
                         saved = {"settings": settings, "environment": environment, "rows": [*map(asdict, rows)]}
                         args.json.parent.mkdir(parents=True, exist_ok=True)
                         args.json.write_text(json.dumps(saved, indent=1))
-                print(report.table(rows[-len(names) :]), flush=True)
+                print(report.table(rows[-len(entries) :]), flush=True)
     return int(any(report.problem(row) for row in rows if row.contender in OURS))
 
 

@@ -31,6 +31,10 @@ def problem(row: Row) -> str:
     return ""
 
 
+def label(row: Row) -> str:
+    return row.contender + (f", workspace of {row.max_workspace >> 20:,} MiB" if row.max_workspace else "")
+
+
 def table(rows: list[Row]) -> str:
     """The rows of one loss at one token count."""
     gradients = trained_fields(rows[0].loss)
@@ -42,7 +46,7 @@ def table(rows: list[Row]) -> str:
         errors = [row.value_error, *row.gradient_errors, *[None] * (len(gradients) - len(row.gradient_errors))]
         lines.append(
             [
-                row.contender,
+                label(row),
                 f"{row.seconds * 1e3:,.{1 if row.seconds > 0.01 else 3}f}" if row.seconds else "",
                 f"{row.seconds / own_seconds:.2f}" if row.seconds and own_seconds else "",
                 "" if row.extra_bytes is None else f"{row.extra_bytes / 2**20:,.0f}",

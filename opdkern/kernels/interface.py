@@ -101,7 +101,7 @@ class Backend(ABC):
     def scale_rows(self, source: Tensor, factor: Tensor, out: Tensor, ids: Tensor | None = None) -> None:
         """`out = source * factor`, rounded once. Given `ids`, from those rows of `source`, and zero for an id of -1."""
         if ids is None:
-            out.copy_(source * factor)
+            torch.mul(source, factor, out=out)
             return
         out.zero_()
         for rows in (ids >= 0).nonzero()[:, 0].split(GATHERED_ROWS):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from benchmarks import alternate, gpu_check, memory, race, report
+from benchmarks import alternate, gpu_check, memory, publish, race, report
 from benchmarks.measure import Row
 
 
@@ -26,6 +26,17 @@ def test_a_missing_peer_is_a_row_and_the_rest_are_measured(tmp_path):
     assert liger["failure"] in printed
     assert eager["failure"] is None
     assert len(eager["gradient_errors"]) == 2
+
+
+def test_a_saved_race_with_workspaces_becomes_a_table_and_a_plot(tmp_path, capsys):
+    options = "--device cpu --states tiny --tokens 48 --seconds 0 --losses jsd --contenders opdkern --max-workspace 1"
+    command = [sys.executable, "-m", "benchmarks.race", *options.split(), "--json", tmp_path / "race.json"]
+    printed = subprocess.check_output(command, cwd=gpu_check.ROOT, text=True)
+    publish.main([str(tmp_path / "race.json"), "--plot", str(tmp_path / "race.svg")])
+    table = capsys.readouterr().out
+    assert "| opdkern, workspace of 1 MiB |" in table
+    assert table in printed
+    assert "max_workspace" in (tmp_path / "race.svg").read_text()
 
 
 def test_alternating_gives_each_contender_a_row(capsys, monkeypatch):
