@@ -46,7 +46,8 @@ def plain_loop(job: Job, tick: Tick) -> None:
         tick()
 
 
-def our_trainer(job: Job, tick: Tick, *, method: str, **settings: Any) -> None:
+def our_trainer(job: Job, tick: Tick, *, method: str, approximate: bool = False) -> None:
+    settings: dict[str, Any] = {"loss.approximate": True} if approximate else {}
     if method == "grpo":
         settings |= {"grader.kind": "function", "grader.function": "benchmarks.hosts.trainers:text_length"}
         settings |= {"batch_size": job.batch // job.group_size, "samples_per_prompt": job.group_size}
@@ -73,7 +74,7 @@ def our_trainer(job: Job, tick: Tick, *, method: str, **settings: Any) -> None:
 CONTENDERS: dict[str, dict[str, Callable[..., None]]] = {
     "opd": {
         "opdkern": partial(our_trainer, method="opd"),
-        "opdkern-approximate": partial(our_trainer, method="opd", **{"loss.approximate": True}),
+        "opdkern-approximate": partial(our_trainer, method="opd", approximate=True),
         "plain": plain_loop,
         "trl": partial(trainers.distillation, drop_in=False),
     },
