@@ -1,5 +1,8 @@
 """Linear layers for decoding on a CPU, where torch would repack each weight for every token."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -19,10 +22,24 @@ class _ThinLinear(nn.Linear):
         return (out if self.bias is None else out.add_(self.bias)).bfloat16().view(*input.shape[:-1], -1)
 
 
-def speed_up_decoding(model: nn.Module) -> None:
-    """Has the model's plain bf16 layers use our product for a few rows without gradient, where there is one."""
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.is_contiguous():
-            backend = kernels.select(layer.weight.device, layer.weight.dtype)
-            if backend.name == "native" and backend.operand_dtype(layer.weight.dtype) == torch.bfloat16:
-                layer.__class__ = _ThinLinear
+def _gains(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Linear or not layer.weight.is_cpu or not layer.weight.is_contiguous():
+        return False
+    backend = kernels.select(layer.weight.device, layer.weight.dtype)
+    return backend.name == "native" and backend.operand_dtype(layer.weight.dtype) == torch.bfloat16
+
+
+@contextlib.contextmanager
+def fast_decoding(model: nn.Module) -> Iterator[None]:
+    """Meanwhile, the model's plain bf16 layers use our product for a few rows without gradient, where there is one.
+
+    They are put back, since the same model may go on to a loss, which refuses a head with a forward of its own.
+    """
+    layers = list(filter(_gains, model.modules()))
+    for layer in layers:
+        layer.__class__ = _ThinLinear
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.__class__ = nn.Linear

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from opdkern.ops.thin_linear import speed_up_decoding
+from opdkern.ops.thin_linear import fast_decoding
 from opdkern.rollout import ranks
 from opdkern.rollout.model import LanguageModel
 from opdkern.rollout.prefixes import Ids, PromptCache
@@ -74,14 +74,15 @@ class TransformersSampler:
     @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], seed: int) -> list[Rollout]:
         module = self.model.inference_copy().module
-        speed_up_decoding(module)
         generator = torch.Generator(self.model.device).manual_seed(seed)
         # Prompts of like length decode together, to waste little on padding, and equal ones are neighbours.
         order = sorted(range(len(prompts)), key=lambda index: (len(prompts[index].ids), prompts[index].ids))
         rollouts: dict[int, Rollout] = {}
         for start in range(0, len(order), self.batch_size):
             group = order[start : start + self.batch_size]
-            rollouts.update(zip(group, self._decode(module, [prompts[i] for i in group], generator), strict=True))
+            with fast_decoding(module):
+                decoded = self._decode(module, [prompts[i] for i in group], generator)
+            rollouts.update(zip(group, decoded, strict=True))
         return [rollouts[index] for index in range(len(prompts))]
 
     def _decode(

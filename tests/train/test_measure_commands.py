@@ -132,6 +132,13 @@ def test_probe_ranks_by_what_the_models_own_logits_give(recipe, files, folders, 
     assert findings.lead == pytest.approx(best.informativeness, 1e-4)
 
 
+def test_a_bf16_student_can_be_scored_after_it_has_sampled(recipe, folders):
+    findings = Probe(recipe, [folders["student"], folders["teacher"]], precision="bf16", device="cpu").run()
+    itself, other = findings.candidates
+    assert itself.kl == pytest.approx(0, abs=1e-6)
+    assert other.kl > 0.1
+
+
 def test_probe_catches_other_tokenizers_and_stop_tokens(recipe, folders, capsys):
     other = save(Path("other"), make_module(), make_tokenizer(chat=True, tokens=[*TOKENS[:4], *reversed(TOKENS[4:])]))
     flags = ["--student", folders["base"], "--eval.samples", "1", "--output", "out"]
