@@ -19,8 +19,10 @@ WHEELS = ROOT / ".wheels"
 TOTAL_SECONDS = 570
 # The last stage that runs has whatever the others leave.
 STAGE_SECONDS = {"build": 120, "doctor": 30, "tests": 150, "credit": 30, "training": 170, "race": TOTAL_SECONDS}
-# All but the two variants, whose compilation would not fit in the time.
+# One loss of each kind: compiling the peers for all of them would not fit in the time.
+LOSSES = ["reverse_kl", "policy"]
 CONTENDERS = ["floor", "opdkern", "eager", "compiled", "liger", "liger-scaled-ce", "liger-triton", "trl"]
+WORKSPACES = ["128", "256", "1024"]
 
 
 def stage_arguments(output: Path, rehearse: bool, race_options: list[str]) -> dict[str, list[str]]:
@@ -36,8 +38,8 @@ def stage_arguments(output: Path, rehearse: bool, race_options: list[str]) -> di
         racing += ["--device", "cuda", "--states", "qwen3", "--tokens", "8192", "--seconds", "0.5"]
     if importlib.util.find_spec("xdist"):
         tests += ["-n", str(min(8, (os.cpu_count() or 1) // 2))]  # Each test worker uses two threads.
-    if "--losses" not in race_options:  # With fewer losses, every contender that has them fits.
-        racing += ["--contenders", *CONTENDERS]
+    if not {"--losses", "--contenders"} & {*race_options}:
+        racing += ["--losses", *LOSSES, "--contenders", *CONTENDERS, "--max-workspace", *WORKSPACES]
     return {
         "build": ["setup.py", "build_ext", "--inplace"],
         "doctor": ["-m", "opdkern", "doctor"],

@@ -38,13 +38,13 @@ SIZES = {
 }
 PROMPT_TOKENS = 32
 _RECIPE = "{data: prompts.txt, batch_size: 16, micro_batch_tokens: 512, sampling.max_tokens: 32, eval.prompts: 0}"
-_TRAIL = {"name": "trail", "workers": 1, "options": {"max_length": 3, "mistakes": 1}}
+_GAME = {"name": "benchmarks.lottery:Lottery", "workers": 1, "options": {"max_length": 3, "mistakes": 1}}
 CASES: dict[str, dict[str, Any]] = {
     "opd": {},
     "opd-lora": {"lora.rank": 16},
     "opd-long": {"batch_size": 1, "memory.activation_checkpointing": True},
     "coach": {"method": "coach", "teacher": None, "feedback.kind": "rubrics", "loss.top_k": 256},
-    "align": {"method": "align", "teacher": None, "data": None, "environment": _TRAIL, "batch_size": 2}
+    "align": {"method": "align", "teacher": None, "data": None, "environment": _GAME, "batch_size": 2}
     | {"samples_per_prompt": 4, "credit.allocation": "token", "matching.alpha_max": 0, "prompts.max_tokens": 512},
 }
 

@@ -21,6 +21,8 @@ from opdkern.kernels.portable import Portable
 # Eight logits a thread: 16-byte loads even of bf16, and no spills on sm_80, sm_90 or sm_100.
 BLOCK = 2048
 LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
+# The divergence holds seven running values a logit. With four logits a thread it is 15% faster on an H200.
+DIVERGENCE_WARPS = 16
 ID_BLOCK = 256
 TURN_BLOCK = 512
 # The advantage kernel gives each program this many tokens, so that one long packed row is still spread out.
@@ -60,7 +62,15 @@ class Triton(Backend):
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: int) -> None:
         # Triton launches on the current device, wherever its tensors are.
         with torch.cuda.device_of(args[0]):
-            kernel[(programs,)](*args, **constants, **LAUNCH_OPTIONS)
+            kernel[(programs,)](*args, **LAUNCH_OPTIONS | constants)
+
+    def scale_rows(self, source: Tensor, factor: Tensor, out: Tensor, ids: Tensor | None = None) -> None:
+        # torch's own product is not vectorised when it also changes the type.
+        if ids is None and out.dtype in self.tile_dtypes:
+            args = *_tile(source), factor, *_tile(out), out.shape[1]
+            self.launch(triton_kernels.scale_rows_kernel, len(out), *args, BLOCK=BLOCK)
+        else:
+            super().scale_rows(source, factor, out, ids)
 
     def softmax_stats(self, logits: Logits, stats: Tensor) -> None:
         rows, width = logits.raw.shape
@@ -100,6 +110,7 @@ class Triton(Backend):
             FIND_STATS=find_stats,
             GRADIENT=out is not None,
             BLOCK=BLOCK,
+            num_warps=DIVERGENCE_WARPS,
         )
 
     def advantages(

@@ -259,6 +259,23 @@ def divergence_kernel(
 
 
 @triton.jit
+def scale_rows_kernel(
+    source: tl.tensor,
+    source_stride: tl.tensor,
+    factor: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = tl.load(source + row * source_stride + columns, mask=columns < width)
+        tl.store(out + row * out_stride + columns, values * tl.load(factor), mask=columns < width)
+
+
+@triton.jit
 def advantages_kernel(
     logprobs: tl.tensor,
     teacher_logprobs: tl.tensor,

@@ -10,8 +10,9 @@ def test_row_offsets_past_two_to_the_31(device):
     # Only the three rows are ever touched, so on a CPU the rest takes no memory.
     dtype = torch.float32 if interpreted(device) else torch.bfloat16
     stride = 2**30 + 64
-    storage = torch.empty(2 * stride + 200, dtype=dtype, device=device)
-    logits, teacher_logits = (storage.as_strided((3, 100), (stride, 1), offset).normal_(0, 3) for offset in (0, 100))
+    storage = torch.empty(2 * stride + 192, dtype=dtype, device=device)
+    # Spread and packed rows are aligned alike, so that a GPU sums them in the same order.
+    logits, teacher_logits = (storage.as_strided((3, 96), (stride, 1), offset).normal_(0, 3) for offset in (0, 96))
     spread, packed = logits.detach().requires_grad_(), logits.clone().requires_grad_()
     got, want = opdkern.divergence(spread, teacher_logits), opdkern.divergence(packed, teacher_logits.clone())
     assert got == want

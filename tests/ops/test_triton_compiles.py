@@ -30,7 +30,7 @@ def test_every_kernel_compiles_without_spills(architecture):
 def compile_launch(kernel, programs, *args, **constants):
     from opdkern.kernels.cuda import LAUNCH_OPTIONS
 
-    compiled = kernel.warmup(*args, grid=(programs,), **constants, **LAUNCH_OPTIONS)
+    compiled = kernel.warmup(*args, grid=(programs,), **LAUNCH_OPTIONS | constants)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -49,6 +49,7 @@ def launch_variants(backend):
     for logits, out in (plain, capped, narrow):
         backend.softmax_stats(logits, stats)
         backend.softmax_gradient(logits, SoftmaxGradient(stats, stats[:, :2], column, column), 0, out)
+    backend.scale_rows(plain[0].raw, torch.empty(()), plain[1])
     modes = [(True, None), (True, column), (False, column)]
     variants = [*itertools.product([plain], KINDS, modes), *itertools.product([capped], KINDS, modes[1:2])]
     for (logits, out), kind, (find_stats, upstream) in [*variants, (narrow, "jsd", modes[1])]:

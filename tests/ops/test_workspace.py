@@ -1,5 +1,7 @@
 """Memory, counted from the allocations of torch tensors. The benchmarks measure the whole process."""
 
+import gc
+
 import pytest
 import torch
 from oracle import fused, peaked
@@ -11,6 +13,7 @@ MB = 1 << 20
 def peak_bytes(function, device):
     if device.type == "cuda":
         function()  # cuBLAS allocates its own workspace once
+        gc.collect()  # or an earlier test's tensors, freed during the call, would hide its own
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         function()

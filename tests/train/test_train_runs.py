@@ -67,7 +67,7 @@ def test_loss_settings_reach_the_loss(make_trainer):
         {"kind": "sampled", "regulation": "clip", "bounds": [-1, 1]},
         {"kind": "sampled", "regulation": "clip", "bounds": [-2, 1]},
     ]
-    trainers = (make_trainer(loss=loss) for loss in settings)
+    trainers = (make_trainer(loss=loss, batch_size=48) for loss in settings)
     assert len({trainer.step(1)["loss"] for trainer in trainers}) == len(settings)
 
 

@@ -91,7 +91,7 @@ def make_rollouts(shapes=((3, 5), (9, 1), (1, 7), (6, 12), (4, 2))):
 
 def own_logprobs(module, rollout, temperature=1.0):
     """The model's own distribution before each response token, from a plain forward pass of that rollout alone."""
-    logits = module(torch.tensor([rollout.prompt.ids + rollout.response])).logits
+    logits = module(torch.tensor([rollout.prompt.ids + rollout.response], device=module.device)).logits.cpu()
     return (logits[0, len(rollout.prompt.ids) - 1 : -1, :VOCAB].double() / temperature).log_softmax(-1)
 
 
