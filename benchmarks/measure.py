@@ -12,7 +12,6 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -22,7 +21,6 @@ from benchmarks.losses import Outcome, forward_backward, operands
 from benchmarks.reference import errors, reference
 from benchmarks.states import Batch, make_batch
 
-T = TypeVar("T")
 MAX_CALLS = 1000
 MAX_SETTLING_CALLS = 6
 
@@ -52,7 +50,7 @@ class Row:
     failure: str | None = None
 
 
-def in_own_process(work: Callable[[], T]) -> T:
+def in_own_process[T](work: Callable[[], T]) -> T:
     """Forks from a server that has only imported torch, which saves seconds on each start."""
     for name in ("MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"):
         os.environ.pop(name, None)
@@ -135,7 +133,7 @@ def _load_batch(setup: Setup) -> Batch:
     return Batch(*(tensor.to(setup.device, copy=True) for tensor in tensors))
 
 
-def timed(call: Callable[[], T], device: torch.device) -> tuple[float, T]:
+def timed[T](call: Callable[[], T], device: torch.device) -> tuple[float, T]:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 Row = dict[str, Any]
-Item = TypeVar("Item")
 
 
 def read_log(folder: Path, name: str) -> Iterator[Row]:
@@ -28,7 +27,7 @@ def read_log(folder: Path, name: str) -> Iterator[Row]:
                 raise ValueError(f"{path}, line {number}: expected a JSON object with a 'step'")
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
+def spread[Item](items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` of the items, evenly spaced from the first to the last."""
     if len(items) <= count:
         return list(items)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,6 @@ from opdkern.tasks.prompts import Prompt
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-Result = TypeVar("Result")
-
 
 class Root(nn.Module):
     """Runs any work as its forward pass, the only time at which FSDP2 has the model's head whole."""
@@ -32,7 +30,7 @@ class Root(nn.Module):
         super().__init__()
         self.model = model  # with its adapters, if it has any
 
-    def forward(self, work: Callable[[], Result]) -> Result:
+    def forward[Result](self, work: Callable[[], Result]) -> Result:
         return work()
 
 

@@ -5,12 +5,9 @@ So every count, threshold and normaliser is the global one, and no method knows 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def size() -> int:
@@ -21,7 +18,7 @@ def index() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def gather(value: Item) -> list[Item]:
+def gather[Item](value: Item) -> list[Item]:
     """Every rank's value, in order. Any tensors in it must be on the CPU."""
     if size() == 1:
         return [value]
@@ -30,13 +27,13 @@ def gather(value: Item) -> list[Item]:
     return values
 
 
-def spread(work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
+def spread[Item, Result](work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
     """`work(items)`, with each rank doing a run of neighbours. A rank left with none does not call `work`."""
     share = items[len(items) * index() // size() : len(items) * (index() + 1) // size()]
     return [result for results in gather(work(share) if share else []) for result in results]
 
 
-def on_first(work: Callable[[], Result]) -> Result:
+def on_first[Result](work: Callable[[], Result]) -> Result:
     """`work()` on rank 0 alone. Every rank gets its result, or its exception."""
     result: Any = None
     failure = None

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from opdkern.rollout.endpoint import Endpoint, ServerError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class VLLMServer:
@@ -27,7 +24,9 @@ class VLLMServer:
             )
         self.model, _, self.context = matching[0]
 
-    def request(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Result], hint: str = "") -> Result:
+    def request[Result](
+        self, path: str, body: dict[str, Any] | None, read: Callable[[Any], Result], hint: str = ""
+    ) -> Result:
         """`read` of the answer to a POST, or to a GET if there is no body. `hint` follows an HTTP error."""
         import openai
 
@@ -42,12 +41,12 @@ class VLLMServer:
             # Without its cause, whose text may hold the key.
             raise self.error(f"{problem}. {hint}" if hinted else problem) from None
 
-    def complete(self, ids: Sequence[int], fields: Mapping[str, Any], read: Callable[[Any], Result]) -> Result:
+    def complete[Result](self, ids: Sequence[int], fields: Mapping[str, Any], read: Callable[[Any], Result]) -> Result:
         """`read` of the one choice in a completion of these ids."""
         body = {"model": self.model, "prompt": list(ids), **fields}
         return self.request("/v1/completions", body, lambda answer: read(answer["choices"][0]))
 
-    def each(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def each[Item, Result](self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`work` on every item, `concurrency` at a time. A failure or Ctrl-C drops those that have not started."""
         pool = ThreadPoolExecutor(self.concurrency, thread_name_prefix=self.endpoint.section)
         try:

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from opdkern.tasks.columns import Columns, Message, tidied
 from opdkern.tasks.sources import SPREADSHEETS, read_source
 
-Item = TypeVar("Item")
 _NUMBER_WITH_COMMA = re.compile(r"-?\d[\d. ]*,\d+")
 
 
@@ -60,7 +59,7 @@ def choose_held_out(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return random.Random(0).sample(prompts, min(count, max(1, len(prompts) // 5)))
 
 
-def shuffled_batches(prompts: Sequence[Item], size: int, seed: int) -> Iterator[list[Item]]:
+def shuffled_batches[Item](prompts: Sequence[Item], size: int, seed: int) -> Iterator[list[Item]]:
     """Full batches without end. Every prompt is dealt once before any is dealt again."""
 
     def epochs() -> Iterator[Item]:

@@ -1,6 +1,6 @@
 """What a forward pass leaves for the loss and for backward."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def result_layout(
     """The shapes and types of the last five fields of `Scored`."""
     backend = kernels.select(operands.hidden.device, spec.sum_dtype)
     rows, width, operand_dtype = operands.rows, operands.hidden.shape[-1], backend.operand_dtype(spec.dtype)
-    store = spec.vocab * width * (spec.sum_dtype.itemsize // operand_dtype.itemsize)
+    store: Any = spec.vocab * width * (spec.sum_dtype.itemsize // operand_dtype.itemsize)
     if not spec.sampled:
         store = torch.sym_min(rows * padded(spec.vocab), store)
     return [
