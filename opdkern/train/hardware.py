@@ -40,7 +40,7 @@ def join_ranks(device: torch.device) -> None:
         dist.init_process_group(backend, timeout=_PATIENCE)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
