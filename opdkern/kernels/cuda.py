@@ -21,8 +21,8 @@ from opdkern.kernels.portable import Portable
 # Eight logits a thread: 16-byte loads even of bf16, and no spills on sm_80, sm_90 or sm_100.
 BLOCK = 2048
 LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
-# The divergence holds seven running values a logit. With four logits a thread it is 15% faster on an H200.
-DIVERGENCE_WARPS = 16
+# The divergence holds seven running values a logit. With four logits a thread it is 14% faster on an H200.
+DIVERGENCE_BLOCK = 1024
 ID_BLOCK = 256
 TURN_BLOCK = 512
 # The advantage kernel gives each program this many tokens, so that one long packed row is still spread out.
@@ -62,7 +62,7 @@ class Triton(Backend):
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: int) -> None:
         # Triton launches on the current device, wherever its tensors are.
         with torch.cuda.device_of(args[0]):
-            kernel[(programs,)](*args, **LAUNCH_OPTIONS | constants)
+            kernel[(programs,)](*args, **constants, **LAUNCH_OPTIONS)
 
     def scale_rows(self, source: Tensor, factor: Tensor, out: Tensor, ids: Tensor | None = None) -> None:
         # torch's own product is not vectorised when it also changes the type.
@@ -109,8 +109,7 @@ class Triton(Backend):
             TEACHER_CAPPED=bool(teacher.cap),
             FIND_STATS=find_stats,
             GRADIENT=out is not None,
-            BLOCK=BLOCK,
-            num_warps=DIVERGENCE_WARPS,
+            BLOCK=DIVERGENCE_BLOCK,
         )
 
     def advantages(

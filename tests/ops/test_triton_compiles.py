@@ -30,7 +30,7 @@ def test_every_kernel_compiles_without_spills(architecture):
 def compile_launch(kernel, programs, *args, **constants):
     from opdkern.kernels.cuda import LAUNCH_OPTIONS
 
-    compiled = kernel.warmup(*args, grid=(programs,), **LAUNCH_OPTIONS | constants)
+    compiled = kernel.warmup(*args, grid=(programs,), **constants, **LAUNCH_OPTIONS)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
