@@ -1,4 +1,4 @@
-# Each target sets up all that it needs in .venv. It takes Python 3.14 or later and a C++17 compiler.
+# Each target sets up all that it needs in .venv. It takes Python 3.12 or later and a C++17 compiler.
 PYTHON ?= python3
 # The version that the tests are run with. `make test TORCH=torch` takes the newest.
 TORCH ?= torch==2.16.0
