@@ -94,4 +94,4 @@ def test_the_plan_is_near_the_tensors_that_a_run_holds(recipe, make_trainer, ove
         weight.nbytes for side in (trainer.pair.student, trainer.pair.teacher) for weight in side.root.parameters()
     )
     measured = loaded + peak_bytes(lambda: [trainer.step(step) for step in (1, 2)])
-    assert plan_memory(load_recipe(recipe, device="cpu", **overrides)).tensors == pytest.approx(measured, rel=0.2)
+    assert plan_memory(load_recipe(recipe, device="cpu", **overrides)).peak == pytest.approx(measured, rel=0.2)

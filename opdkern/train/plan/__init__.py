@@ -14,8 +14,6 @@ from opdkern.train.vocabulary import load_vocabulary
 
 Sizes = dict[str, float]
 _FP32 = 4
-# glibc keeps freed blocks resident. Measured on three runs, this is 27 to 41% on top of the tensors.
-_CPU_SLACK = 0.3
 
 
 @dataclass(frozen=True)
@@ -27,20 +25,14 @@ class MemoryPlan:
     sampling: Sizes
     update: Sizes
     host: Sizes  # what is offloaded, for each rank
-    slack: float  # what the allocator holds beyond the tensors, as a share of them
-
-    @property
-    def tensors(self) -> float:
-        return sum(self.always.values()) + max(sum(self.sampling.values()), sum(self.update.values()))
 
     @property
     def peak(self) -> float:
-        return self.tensors * (1 + self.slack)
+        return sum(self.always.values()) + max(sum(self.sampling.values()), sum(self.update.values()))
 
     def __str__(self) -> str:
         stages = {"Always": self.always, "While sampling": self.sampling, "While updating": self.update}
         lines = [self.assumptions]
-        stages["At the peak"] = {"allocator's slack": self.peak - self.tensors}
         for title, sizes in (stages | {"Offloaded to the host": self.host}).items():
             rows = [f"  {name:<26}{size / 2**30:8.2f} GiB" for name, size in sizes.items() if size]
             lines += [title, *rows] if rows else []
@@ -92,8 +84,7 @@ class _Planner:
             f"{self.ranks} x {self.device.type}, {str(self.dtype).removeprefix('torch.')}; prompts of {self.prompt} "
             f"tokens, and responses that all reach {config.sampling.max_tokens}"
         )
-        slack = _CPU_SLACK if self.device.type == "cpu" else 0
-        return MemoryPlan(assumptions, always, self._sampling(), update, host, slack)
+        return MemoryPlan(assumptions, always, self._sampling(), update, host)
 
     def _frozen_copies(self) -> int:
         config = self.config
