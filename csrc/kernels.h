@@ -83,10 +83,10 @@ struct RowKernels {
 
 extern const RowKernels baseline_kernels, avx2_kernels, avx512_kernels;
 
-// A bf16 operand, indexed by its free dimension and by the one that is summed over. One stride is 1.
+// An operand of bf16 or fp32, indexed by its free dimension and by the one that is summed over. One stride is 1.
 struct Operand {
-  const std::uint16_t* data;
-  Index free_stride, depth_stride;
+  const char* data;
+  Index element_bytes, free_stride, depth_stride;
   const Index* ids;  // or null: which contiguous lines make up the operand
 };
 
@@ -96,7 +96,16 @@ struct Output {
   const Index* ids;  // or null: the distinct rows that are written
 };
 
-// out[m, n] (+)= a[m, k] b[k, n], summed in fp32. `a` has no ids. Needs AVX512-BF16; false if memory ran out.
-bool matmul_bf16(Operand a, Operand b, Output out, Index m, Index n, Index k, bool add, int threads);
+// out[m, n] (+)= a[m, k] b[k, n], summed in fp32. `a` has no ids.
+struct Product {
+  Operand a, b;
+  Output out;
+  Index m, n, k;
+  bool add;
+};
+
+// Each returns false if memory ran out.
+bool multiply_avx512_bf16(const Product&, int threads);  // both operands are bf16
+bool multiply_avx2(const Product&, int threads);         // a is fp32
 
 }  // namespace opdkern

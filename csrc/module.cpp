@@ -23,17 +23,22 @@ using Address = std::uintptr_t;
 using TileArgs = std::tuple<Address, Index, bool>;
 using LogitArgs = std::tuple<TileArgs, float, float>;
 using ExtentArgs = std::tuple<Index, Index, Index, int>;
-using OperandArgs = std::tuple<Address, Index, Index, Address>;
+using OperandArgs = std::tuple<Address, Index, Index, Index, Address>;
 using OutputArgs = std::tuple<Address, Index, Address>;
 
 Tile tile(TileArgs x) { return {(void*)std::get<0>(x), std::get<1>(x), std::get<2>(x)}; }
 Logits logits(LogitArgs x) { return {tile(std::get<0>(x)), std::get<1>(x), std::get<2>(x)}; }
 Extent extent(ExtentArgs x) { return {std::get<0>(x), std::get<1>(x), std::get<2>(x), std::get<3>(x)}; }
 [[maybe_unused]] Operand operand(OperandArgs x) {
-  return {(const std::uint16_t*)std::get<0>(x), std::get<1>(x), std::get<2>(x), (const Index*)std::get<3>(x)};
+  return {(const char*)std::get<0>(x), std::get<1>(x), std::get<2>(x), std::get<3>(x), (const Index*)std::get<4>(x)};
 }
 [[maybe_unused]] Output output(OutputArgs x) {
   return {(float*)std::get<0>(x), std::get<1>(x), (const Index*)std::get<2>(x)};
+}
+
+template <bool (*Kernel)(const Product&, int)>
+void multiply(OperandArgs a, OperandArgs b, OutputArgs out, Index m, Index n, Index k, bool add, int threads) {
+  if (!Kernel({operand(a), operand(b), output(out), m, n, k, add}, threads)) throw std::bad_alloc();
 }
 
 // The instruction sets that this processor runs, weakest first.
@@ -149,12 +154,8 @@ PYBIND11_MODULE(_native, module) {
       "span_credit", [](const CreditArgs& args, int threads) { span_credit(credit(args), threads); }, without_gil);
 
 #ifdef __x86_64__
-  module.def(
-      "matmul_bf16",
-      [](OperandArgs a, OperandArgs b, OutputArgs out, Index m, Index n, Index k, bool add, int threads) {
-        if (!matmul_bf16(operand(a), operand(b), output(out), m, n, k, add, threads)) throw std::bad_alloc();
-      },
-      without_gil);
+  module.def("multiply_avx2", multiply<multiply_avx2>, without_gil);
+  module.def("multiply_avx512_bf16", multiply<multiply_avx512_bf16>, without_gil);
 #endif
 
   module.def("instruction_sets", instruction_sets, py::return_value_policy::reference);

@@ -30,9 +30,9 @@ def _native(device_type: str, limit: str | None) -> tuple[Backend | None, str]:
     allowed = _INSTRUCTION_SETS[: _INSTRUCTION_SETS.index(limit) + 1] if limit else _INSTRUCTION_SETS
     backend = native.Native([name for name in allowed if name in native.INSTRUCTION_SETS][-1])
     source = f"the best up to OPDKERN_CPU={limit}" if limit else "the best that this processor has"
-    products = "our bf16 products" if backend.has_bf16_product else "torch's fp32 products"
+    products = {torch.bfloat16: "our bf16", torch.float32: "our fp32", None: "torch's fp32"}[backend.product_dtype]
     threads = "torch's threads" if native.THREADED else "one thread (built without OpenMP)"
-    return backend, f"C++ kernels for {backend.instruction_set} ({source}), with {products}, on {threads}"
+    return backend, f"C++ kernels for {backend.instruction_set} ({source}), with {products} products, on {threads}"
 
 
 def _triton(device_type: str) -> tuple[Backend | None, str]:

@@ -83,6 +83,10 @@ class Backend(ABC):
     def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which `matmul` takes values of this precision."""
 
+    def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The narrowest type in which it takes them as its second operand."""
+        return self.operand_dtype(dtype)
+
     @abstractmethod
     def chunk_rows(self) -> tuple[int, int]:
         """The fewest rows that keep a product with the whole head compute-bound, and the most that still gain."""

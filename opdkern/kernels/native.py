@@ -19,6 +19,9 @@ from opdkern.kernels.portable import Portable
 INSTRUCTION_SETS = dict(_native.instruction_sets())
 THREADED: bool = _native.threaded
 
+# The type in which our product for an instruction set takes its first operand. Other products are torch's.
+_PRODUCT_DTYPES = {"avx2": torch.float32, "avx512_bf16": torch.bfloat16}
+
 _Tile = tuple[int, int, bool]
 
 
@@ -46,19 +49,12 @@ def _extent(tile: Tensor, first_column: int = 0) -> tuple[int, int, int, int]:
     return tile.shape[0], tile.shape[1], first_column, torch.get_num_threads()
 
 
-def _operand(matrix: Tensor, ids: Tensor | None = None) -> tuple[int, int, int, int]:
+def _operand(matrix: Tensor, ids: Tensor | None = None) -> tuple[int, ...]:
     free_stride, depth_stride = (
         1 if size == 1 else step for size, step in zip(matrix.shape, matrix.stride(), strict=True)
     )
     assert 1 in (free_stride, depth_stride)
-    return _address(matrix), free_stride, depth_stride, _address(ids)
-
-
-def _product(
-    a: Tensor, b: Tensor, out: Tensor, add: bool, b_ids: Tensor | None = None, out_ids: Tensor | None = None
-) -> None:
-    target, sizes = (*_tile(out)[:2], _address(out_ids)), (len(a), out.shape[1], a.shape[1])
-    _native.matmul_bf16(_operand(a), _operand(b.T, b_ids), target, *sizes, add, torch.get_num_threads())
+    return _address(matrix), matrix.element_size(), free_stride, depth_stride, _address(ids)
 
 
 class Native(Portable):
@@ -70,11 +66,14 @@ class Native(Portable):
     def __init__(self, instruction_set: str) -> None:
         super().__init__()
         self.instruction_set = instruction_set
-        self.has_bf16_product = instruction_set == "avx512_bf16"
+        self.product_dtype = _PRODUCT_DTYPES.get(instruction_set)
         self._kernels = INSTRUCTION_SETS[instruction_set]
 
     def operand_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return dtype if dtype == torch.bfloat16 and self.has_bf16_product else torch.float32
+        return dtype if dtype == self.product_dtype else torch.float32
+
+    def weight_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype == torch.bfloat16 and self.product_dtype else torch.float32
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         buffer = super().empty(shape, dtype, device)
@@ -89,22 +88,30 @@ class Native(Portable):
             return super().scale_rows(source, factor, out, ids)
         self._kernels.scale_rows(_extent(out), _tile(source), _address(ids), float(factor), _tile(out))
 
+    def _product(
+        self, a: Tensor, b: Tensor, out: Tensor, add: bool, b_ids: Tensor | None = None, out_ids: Tensor | None = None
+    ) -> None:
+        assert b.dtype in (a.dtype, torch.bfloat16)
+        target, sizes = (*_tile(out)[:2], _address(out_ids)), (len(a), out.shape[1], a.shape[1])
+        multiply = getattr(_native, f"multiply_{self.instruction_set}")
+        multiply(_operand(a), _operand(b.T, b_ids), target, *sizes, add, torch.get_num_threads())
+
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
-        if a.dtype != torch.bfloat16:
+        if a.dtype != self.product_dtype:
             return super().matmul(a, b, out, add=add)
-        _product(a, b, out, add)
+        self._product(a, b, out, add)
 
     def multiply_at(self, a: Tensor, matrix: Tensor, ids: Tensor, out: Tensor, *, transposed: bool) -> bool:
         # The ids choose along the one dimension that is not contiguous.
-        possible = a.dtype == torch.bfloat16 and matrix.stride(0) > 1 and min(matrix.shape) > 1
+        possible = a.dtype == self.product_dtype and matrix.stride(0) > 1 and min(matrix.shape) > 1
         if possible:
-            _product(a, matrix.T if transposed else matrix, out, False, b_ids=ids)
+            self._product(a, matrix.T if transposed else matrix, out, False, b_ids=ids)
         return possible
 
     def add_product_at(self, a: Tensor, b: Tensor, out: Tensor, ids: Tensor) -> None:
-        if a.dtype != torch.bfloat16:
+        if a.dtype != self.product_dtype:
             return super().add_product_at(a, b, out, ids)
-        _product(a, b, out, True, out_ids=ids)
+        self._product(a, b, out, True, out_ids=ids)
 
     def draw_columns(self, norms: Tensor, uniforms: Tensor, threshold: float, least: float) -> tuple[Tensor, Tensor]:
         ids, chances = torch.empty_like(norms, dtype=torch.long), torch.empty_like(norms)

@@ -32,28 +32,28 @@ class Projection:
         # Autocast rounds a bias together with its weight.
         self._bias = bias.to(dtype) if bias is not None and bias.dtype == weight.dtype else bias
         self.buffer = hidden.new_empty(0)  # for its tile of logits; see `Call.reserve_tiles`
-        self.operand_dtype = backend.operand_dtype(dtype)
+        self.operand_dtype, self.weight_dtype = backend.operand_dtype(dtype), backend.weight_dtype(dtype)
         self.width = weight.shape[1]
 
     @property
     def converts_weight(self) -> bool:
         """Whether `weight_rows` has to copy."""
-        return not (self._weight.dtype == self._dtype == self.operand_dtype and 1 in self._weight.stride())
+        return not (self._weight.dtype == self._dtype == self.weight_dtype and 1 in self._weight.stride())
 
     def convert_weight(self) -> None:
-        """Copies the weight once, instead of once for every chunk. Only for a narrow operand type."""
+        """Copies the weight once, instead of once for every chunk. Only for a narrow `weight_dtype`."""
         converted = self._backend.empty(self._weight.shape, self._dtype, self._weight.device)
         self._weight = converted.copy_(self._weight)
 
-    def _operand(self, matrix: Tensor) -> Tensor:
-        matrix = matrix.to(self._dtype).to(self.operand_dtype)
+    def _operand(self, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+        matrix = matrix.to(self._dtype).to(dtype)
         return matrix if 1 in matrix.stride() else matrix.contiguous()
 
     def hidden_rows(self, index: Index) -> Tensor:
-        return self._operand(take_rows(self._hidden, index))
+        return self._operand(take_rows(self._hidden, index), self.operand_dtype)
 
     def weight_rows(self, columns: Index) -> Tensor:
-        return self._operand(take_rows(self._weight, columns))
+        return self._operand(take_rows(self._weight, columns), self.weight_dtype)
 
     def _finish(self, raw: Tensor, columns: Index) -> Logits:
         if self._bias is not None:

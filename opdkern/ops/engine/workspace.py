@@ -45,7 +45,7 @@ class Workspace:
         vocab = self._spec.vocab
         for projection in self._converting():
             size = 2 * vocab * projection.width
-            if projection.operand_dtype.itemsize == 2 and size <= self._free / 3:
+            if projection.weight_dtype.itemsize == 2 and size <= self._free / 3:
                 projection.convert_weight()
                 self._free -= size
         if not self._converting():

@@ -3,19 +3,18 @@
 
 #include <cstdlib>
 
-#include "packing.h"
+#include "bf16_words.h"
 
 namespace opdkern {
 namespace {
 
 constexpr Index kMaxThinRows = 64;
-constexpr int kLanes = 16;   // rows of a in a vector
-constexpr int kLines = 12;   // lines of b at a time: enough sums to hide the dot product's latency
+constexpr int kLines = 12;  // lines of b at a time: enough sums to hide the dot product's latency
 constexpr Index kPairsPerThinPrefetch = 8;
 
 struct ThinBlock {
-  const Pair* panels;
-  const std::uint16_t* const* lines;
+  const Word* panels;
+  const char* const* lines;
   Output out;
   Index rows, width, pairs;
   bool add;
@@ -28,14 +27,14 @@ __attribute__((noinline)) void multiply_thin_block(const ThinBlock& block, Prefe
   for (int i = 0; i < kLines * Vectors; ++i) sums[i / Vectors][i % Vectors] = _mm512_setzero_ps();
   for (Index pair = 0; pair < block.pairs;) {
     next_b.step();
-    for (const Index pause = min(pair + kPairsPerThinPrefetch, block.pairs); pair < pause; ++pair) {
+    for (const Index pause = least(pair + kPairsPerThinPrefetch, block.pairs); pair < pause; ++pair) {
       __m512bh rows[Vectors];
       for (int j = 0; j < Vectors; ++j)
         rows[j] = (__m512bh)_mm512_load_si512(block.panels + (j * block.pairs + pair) * kLanes);
 #pragma GCC unroll 12
       for (int i = 0; i < kLines; ++i) {
         int value;
-        __builtin_memcpy(&value, block.lines[i] + 2 * pair, sizeof value);
+        __builtin_memcpy(&value, block.lines[i] + 4 * pair, sizeof value);
         for (int j = 0; j < Vectors; ++j)
           sums[i][j] = _mm512_dpbf16_ps(sums[i][j], rows[j], (__m512bh)_mm512_set1_epi32(value));
       }
@@ -48,7 +47,7 @@ __attribute__((noinline)) void multiply_thin_block(const ThinBlock& block, Prefe
 #pragma GCC unroll 12
     for (int i = 0; i < kLines; ++i) square[i] = (__m512i)sums[i][j];
     transpose(square);
-    for (Index i = 0; i < min(kLanes, block.rows - j * kLanes); ++i) {
+    for (Index i = 0; i < least(kLanes, block.rows - j * kLanes); ++i) {
       float* target = row_of(block.out, j * kLanes + i);
       _mm512_mask_storeu_ps(target, columns, _mm512_maskz_loadu_ps(added, target) + (__m512)square[i]);
     }
@@ -61,16 +60,16 @@ inline bool is_thin(const Product& p) {
 
 inline bool multiply_thin(const Product& p, int threads) {
   const Index pairs = p.k / 2, steps = ceil_div(p.m, 2 * kLanes) * ceil_div(pairs, kPairsPerThinPrefetch);
-  Pair* panels = (Pair*)std::aligned_alloc(64, ceil_div(p.m, kLanes) * pairs * 64);
+  Word* panels = (Word*)std::aligned_alloc(64, ceil_div(p.m, kLanes) * pairs * 64);
   if (!panels) return false;
   pack_transposing<kLanes>(p.a, p.m, p.k, panels);
 
 #pragma omp parallel for num_threads(threads) schedule(static) if (p.n * p.k > (1 << 15))
   for (Index n0 = 0; n0 < p.n; n0 += kLines) {
-    const Index width = min(kLines, p.n - n0), next_n = n0 + width;
-    const std::uint16_t* lines[kLines];
-    for (int i = 0; i < kLines; ++i) lines[i] = line_of(p.b, n0 + min(i, width - 1));
-    Prefetcher next_b(offset(p.b, next_n, 0), min(kLines, p.n - next_n), p.k, steps);
+    const Index width = least(kLines, p.n - n0), next_n = n0 + width;
+    const char* lines[kLines];
+    for (int i = 0; i < kLines; ++i) lines[i] = line_of(p.b, n0 + least(i, width - 1));
+    Prefetcher next_b(offset(p.b, next_n, 0), least(kLines, p.n - next_n), p.k, steps);
     for (Index m0 = 0; m0 < p.m; m0 += 2 * kLanes) {
       const ThinBlock block{panels + m0 * pairs, lines, offset(p.out, m0, n0), p.m - m0, width, pairs, p.add};
       (block.rows > kLanes ? multiply_thin_block<2> : multiply_thin_block<1>)(block, next_b);
