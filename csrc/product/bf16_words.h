@@ -20,9 +20,9 @@ INLINE Vec multiply_add(Vec sums, Bits a, Bits b) { return _mm512_dpbf16_ps(sums
 
 // Writes or adds those of a panel's sums that lie within `width`.
 INLINE void store_sums(float* row, int vector, Index width, bool add, Vec sums) {
-  const __mmask16 columns = (width >= kPanel ? ~0ull : (1ull << width) - 1) >> (vector * kLanes);
-  float* target = row + vector * kLanes;
-  _mm512_mask_storeu_ps(target, columns, _mm512_maskz_loadu_ps(add ? columns : 0, target) + sums);
+  const std::uint64_t columns = ~0ull >> (kPanel - least(width, kPanel)), added = columns & -std::uint64_t(add);
+  const int start = vector * kLanes;
+  _mm512_mask_storeu_ps(row + start, columns >> start, _mm512_maskz_loadu_ps(added >> start, row + start) + sums);
 }
 
 inline __m512i load_up_to_32(const char* line, Index start, Index count) {

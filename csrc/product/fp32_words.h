@@ -29,7 +29,9 @@ inline void pack_copying(Operand x, Index width, Index depth, Word* panels) {
   const Index padded = ceil_div(width, kPanel) * kPanel;
   for (Index d = 0; d < depth; ++d) {
     const Row line({(void*)line_of(x, d), 0, x.element_bytes == 2}, 0);
-    const auto target = [&](Index i) INLINE_LAMBDA { return (Vec*)(panels + (i & -kPanel) * depth + d * kPanel + (i & (kPanel - 1))); };
+    const auto target = [&](Index i) INLINE_LAMBDA {
+      return (Vec*)(panels + (i & -kPanel) * depth + d * kPanel + (i & (kPanel - 1)));
+    };
     *target(padded - kLanes) = Vec{};
     sweep(0, width, [&](auto step) INLINE_LAMBDA { *target(step.column) = line.load(step); });
   }
@@ -83,9 +85,10 @@ inline void pack(Operand x, Index width, Index depth, Word* panels) {
 inline Strips pack_strips(Operand a, Index height, Index depth, Word* strips) {
   for (Index d = 0; d < depth; ++d) {
     const char* line = line_of(a, d);
+    Word* target = strips + d * kStrip;
     Index i = 0;
-    for (; i + kStrip <= height; i += kStrip) __builtin_memcpy(strips + i * depth + d * kStrip, line + 4 * i, 4 * kStrip);
-    if (i < height) __builtin_memcpy(strips + i * depth + d * kStrip, line + 4 * i, 4 * (height - i));
+    for (; i + kStrip <= height; i += kStrip) __builtin_memcpy(target + i * depth, line + 4 * i, 4 * kStrip);
+    if (i < height) __builtin_memcpy(target + i * depth, line + 4 * i, 4 * (height - i));
   }
   return {(const char*)strips, 4 * kStrip * depth, 4, 4 * kStrip};
 }

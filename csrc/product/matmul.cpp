@@ -36,7 +36,8 @@ __attribute__((noinline)) void multiply_strip(const Strip& strip, Prefetcher& ne
   const Index rows_per_pause = strip.words > 5 * kWordsPerPrefetch ? 1 : strip.words > 2 * kWordsPerPrefetch ? 2 : 3;
   for (Index fetched = 0; b < end;) {
     for (const Index stop = least(fetched + rows_per_pause, kStrip); fetched < stop; ++fetched)
-      for (int j = 0; j < kPanel; j += 16) __builtin_prefetch(strip.out_rows[kStrip + fetched] + strip.column + j, 0, 2);
+      for (int j = 0; j < kPanel; j += 16)
+        __builtin_prefetch(strip.out_rows[kStrip + fetched] + strip.column + j, 0, 2);
     next_a.step();
     next_b.step();
     const Word* pause = b + least(end - b, kWordsPerPrefetch * kPanel);
@@ -133,7 +134,8 @@ Share cheapest_share(const Product& p, Index threads) {
   for (Index down = 1; down <= threads; ++down) {
     for (Index across = 1; down * across <= threads; ++across) {
       const Index deep = least(threads / (down * across), 1 + kMaxPartialBytes / (4 * p.m * p.n));
-      const Share s{ceil_div(p.m, down * 32) * 32, ceil_div(p.n, across * kPanel) * kPanel, ceil_div(p.k, deep * 32) * 32};
+      const Share s{ceil_div(p.m, down * 32) * 32, ceil_div(p.n, across * kPanel) * kPanel,
+                    ceil_div(p.k, deep * 32) * 32};
       // In multiply-adds: fetching an element costs about 16 of them, and merging a partial sum about 64.
       const double m = least(s.m, p.m), cost = (m * s.n + 16 * (m + s.n)) * s.k + 64.0 * (deep - 1) * p.m * p.n;
       if (cost < best_cost) best = s, best_cost = cost;

@@ -77,6 +77,7 @@ class Backend(ABC):
     sum_dtype = torch.float32
     scratch_tiles = 0  # the row functions' temporaries, in tiles of logits
     may_overwrite_teacher = False  # whether each row of `out` may start where the teacher's row does
+    product_dtype: torch.dtype | None = None  # the first operand's, where `matmul` is our own kernel
     tile_dtypes: tuple[torch.dtype, ...]  # what the row kernels read and write
 
     @abstractmethod

@@ -58,6 +58,18 @@ def test_top_ids_are_torchs(seed, width, k):
 sizes = st.sampled_from([1, 2, 5, 33, 64, 65, 130, 700, 1101])
 
 
+def product_for(device, limit, precision):
+    """A back end, and the types of its operands."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPDKERN_CPU", limit)
+        backend = opdkern.kernels.select(device, torch.float32)
+    return backend, backend.operand_dtype(precision), backend.weight_dtype(precision)
+
+
+products = pytest.mark.parametrize("product", [("", torch.bfloat16), ("avx2", torch.bfloat16), ("avx2", torch.float32)])
+
+
+@products
 @settings(quick, max_examples=100)
 @example(m=1, n=13, k=2, flips=(False, True), add=False, threads=1)  # these four keep b in place
 @example(m=16, n=1101, k=130, flips=(False, True), add=True, threads=3)
@@ -71,9 +83,8 @@ sizes = st.sampled_from([1, 2, 5, 33, 64, 65, 130, 700, 1101])
     add=st.booleans(),
     threads=st.integers(1, 7),
 )
-def test_the_product_at_any_edge_layout_and_thread_count(best_device, m, n, k, flips, add, threads):
-    backend = opdkern.kernels.select(best_device, torch.float32)
-    dtype = backend.operand_dtype(torch.bfloat16)
+def test_the_product_at_any_edge_layout_and_thread_count(best_device, product, m, n, k, flips, add, threads):
+    backend, dtype, weight_dtype = product_for(best_device, *product)
 
     def fenced(rows, columns, flip, dtype):
         """A matrix inside a border of NaN, which any stray read or write shows."""
@@ -83,7 +94,7 @@ def test_the_product_at_any_edge_layout_and_thread_count(best_device, m, n, k, f
         inner = whole[1:-1, 1:-1].normal_().add_(1)
         return inner.T if flip else inner, whole
 
-    (a, _), (b, _) = fenced(m, k, flips[0], dtype), fenced(k, n, flips[1], dtype)
+    (a, _), (b, _) = fenced(m, k, flips[0], dtype), fenced(k, n, flips[1], weight_dtype)
     out, whole = fenced(m, n, False, torch.float32)
     want = a.double() @ b.double() + (out if add else 0)
     if not add:
@@ -95,16 +106,17 @@ def test_the_product_at_any_edge_layout_and_thread_count(best_device, m, n, k, f
     assert whole.isnan().sum() == whole.numel() - m * n
 
 
+@products
 @settings(quick, max_examples=40)
 @given(m=sizes, count=sizes, width=sizes, threads=st.integers(1, 7))
-def test_products_at_chosen_rows_of_a_head(m, count, width, threads):
-    backend = opdkern.kernels.select(torch.device("cpu"), torch.float32)
-    dtype, ids = backend.operand_dtype(torch.bfloat16), torch.randperm(2 * count)[:count]
+def test_products_at_chosen_rows_of_a_head(product, m, count, width, threads):
+    backend, dtype, weight_dtype = product_for(torch.device("cpu"), *product)
+    ids = torch.randperm(2 * count)[:count]
     hidden, gradient = (torch.randn(m, size).add_(1).to(dtype) for size in (width, count))
     # The rows that are not chosen hold NaN, which any stray read shows.
-    weight, sums = (torch.full((2 * count, width), torch.nan, dtype=each) for each in (dtype, torch.float32))
-    weight[ids], sums[ids] = torch.randn(count, width).add_(1).to(dtype), 1.0
-    projection = Projection(backend, hidden, weight, None, dtype, 1.0, 0.0)
+    weight, sums = (torch.full((2 * count, width), torch.nan, dtype=each) for each in (weight_dtype, torch.float32))
+    weight[ids], sums[ids] = torch.randn(count, width).add_(1).to(weight_dtype), 1.0
+    projection = Projection(backend, hidden, weight, None, weight_dtype, 1.0, 0.0)
     projection.buffer, combined = torch.empty(m * padded(count)), torch.empty(m, width)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
