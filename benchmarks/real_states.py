@@ -44,8 +44,11 @@ def cached_real_states() -> Path:
 def _sample_states() -> dict[str, torch.Tensor]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from opdkern.train.hardware import choose_dtype
+
     tokenizer = AutoTokenizer.from_pretrained(STUDENT, padding_side="left")
-    student, teacher = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16) for name in (STUDENT, TEACHER))
+    dtype = choose_dtype("auto", torch.device("cpu"))
+    student, teacher = (AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in (STUDENT, TEACHER))
     chats = [[{"role": "user", "content": text.format(topic)}] for topic, text in itertools.product(TOPICS, REQUESTS)]
     prompts: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     torch.manual_seed(0)
@@ -61,6 +64,6 @@ def _sample_states() -> dict[str, torch.Tensor]:
     states = {"tokens": responses[live]}
     for prefix, model in (("", student), ("teacher_", teacher)):
         hidden = model.base_model(ids, attention_mask=attention, position_ids=positions).last_hidden_state
-        states[f"{prefix}hidden"] = hidden[:, start - 1 : -1][live]
-        states[f"{prefix}weight"] = model.get_output_embeddings().weight.detach()
+        states[f"{prefix}hidden"] = hidden[:, start - 1 : -1][live].bfloat16()
+        states[f"{prefix}weight"] = model.get_output_embeddings().weight.detach().bfloat16()
     return states
