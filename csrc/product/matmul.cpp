@@ -2,10 +2,9 @@
 #include <cstdlib>
 
 #ifdef __AVX512BF16__
-#include "bf16_words.h"
-#include "thin.h"
+#include "bf16_thin.h"
 #else
-#include "fp32_words.h"
+#include "fp32_thin.h"
 #endif
 
 namespace opdkern {
@@ -144,12 +143,14 @@ Share cheapest_share(const Product& p, Index threads) {
   return best;
 }
 
+bool is_thin(const Product& p) {
+  return p.m <= kMaxThinRows && p.a.depth_stride == 1 && p.b.depth_stride == 1 && p.k % kDepthInWord == 0;
+}
+
 }  // namespace
 
 bool OPDKERN_MULTIPLY(const Product& product, int threads) {
-#ifdef __AVX512BF16__
   if (is_thin(product)) return multiply_thin(product, threads);
-#endif
   const Index m = product.m, n = product.n, k = product.k;
   const Output out = product.out;
   const Share share = cheapest_share(product, m * n * k > (1 << 20) ? threads : 1);

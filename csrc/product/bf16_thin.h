@@ -1,4 +1,4 @@
-// The product for a few rows of a. Packing b would cost more than the arithmetic, so b stays in place and a is packed.
+// The bf16 product for a few rows of a. Packing b would cost more than the arithmetic, so a is packed instead.
 #pragma once
 
 #include <cstdlib>
@@ -52,10 +52,6 @@ __attribute__((noinline)) void multiply_thin_block(const ThinBlock& block, Prefe
       _mm512_mask_storeu_ps(target, columns, _mm512_maskz_loadu_ps(added, target) + (__m512)square[i]);
     }
   }
-}
-
-inline bool is_thin(const Product& p) {
-  return p.m <= kMaxThinRows && p.a.depth_stride == 1 && p.b.depth_stride == 1 && p.k % 2 == 0;
 }
 
 inline bool multiply_thin(const Product& p, int threads) {
