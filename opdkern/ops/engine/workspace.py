@@ -70,8 +70,8 @@ class Workspace:
             )
         fewest, most = self._backend.chunk_rows()
         if self._projections:
-            # Tiles smaller than the head's gradient in bf16 are gone before it exists, so they add nothing to the peak.
-            tile_bytes = 1.7 * spec.vocab * self._projections[0].width
+            # Tiles smaller than the head's gradient are gone before it exists, so they add nothing to the peak.
+            tile_bytes = 0.85 * spec.vocab * self._projections[0].width * spec.dtype.itemsize
             most = min(most, max(fewest, int(tile_bytes) // (padded(spec.vocab) * logit_bytes)))
         return int(min(max(most, at_least), self._free / row_bytes))
 
