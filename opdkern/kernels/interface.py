@@ -173,5 +173,6 @@ def advantage_stats(sums: Tensor) -> list[Tensor]:
 
 
 def advantage_buffers(logprobs: Tensor) -> list[Tensor]:
-    new, rows = logprobs.new_empty, logprobs.shape[:-1]
-    return [new(logprobs.shape), new(rows), new(rows), new(())]
+    means = logprobs.new_empty(logprobs.shape[:-1])
+    values = torch.empty_like(logprobs, memory_format=torch.contiguous_format)
+    return [values, means, torch.empty_like(means), logprobs.new_empty(())]

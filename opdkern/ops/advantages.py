@@ -9,7 +9,7 @@ from opdkern import kernels
 from opdkern.kernels.interface import REGULATIONS, advantage_buffers
 from opdkern.ops import checks
 from opdkern.ops.objectives import MAX_LOG_RATIO
-from opdkern.ops.registration import register
+from opdkern.ops.registration import needs_dispatch, register
 
 Regulation = Literal["clip", "log_scale"] | None
 # The paper gives no bounds. These are the ones in verl's recipe.
@@ -70,7 +70,8 @@ def opd_advantages(
     low, high = checked_bounds(regulation, bounds)
     pair = _constant_pair(("logprobs", "teacher_logprobs"), logprobs, teacher_logprobs, mask)
     scored = None if mask is None else mask.bool()
-    advantages, *stats = _fused_advantages(*pair, scored, regulation, low, high, return_stats)
+    run = _fused_advantages if needs_dispatch(*pair, scored) else _advantages
+    advantages, *stats = run(*pair, scored, regulation, low, high, return_stats)
     if not return_stats:
         return advantages
     return advantages, {"response_mean": stats[0], "raw_response_mean": stats[1], "clip_fraction": stats[2]}

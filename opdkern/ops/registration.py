@@ -24,6 +24,13 @@ def schema_arguments(fields: type, prefix: str = "") -> list[str]:
     return [f"{_SCHEMA_TYPES[annotation]} {prefix}{name}" for name, annotation in get_type_hints(fields).items()]
 
 
+def needs_dispatch(*tensors: Tensor | None) -> bool:
+    """Whether a tracer or a tensor subclass must see an op. Otherwise a tiny one can save the dispatcher's time."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True
+    return any(type(tensor) is not Tensor for tensor in tensors if tensor is not None)
+
+
 def register(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """The op has no autograd of its own, so callers detach its inputs or wrap it in an autograd function.
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 from oracle import TOLERANCE, error, fused, peaked
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import opdkern
 from opdkern.ops.engine import library
@@ -91,3 +92,10 @@ def test_registration(best_device, single_pass):
     torch.library.opcheck(
         torch.ops.opdkern.advantages, (upstream, upstream * 2, upstream > 0.5, "clip", -1.0, 0.5, True)
     )
+
+
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_a_traced_graph_computes_advantages_for_new_inputs(mode):
+    graph = make_fx(lambda a, b: opdkern.opd_advantages(a, b), tracing_mode=mode)(torch.randn(2, 5), torch.randn(2, 5))
+    logprobs, teacher_logprobs = torch.randn(2, 2, 5)
+    assert torch.equal(graph(logprobs, teacher_logprobs), teacher_logprobs - logprobs)
