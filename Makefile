@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The version that the tests are run with. `make test TORCH=torch` takes the newest.
 TORCH ?= torch==2.16.0
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 
 .PHONY: demo test bench
 
