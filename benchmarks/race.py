@@ -15,7 +15,7 @@ from benchmarks import report
 from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.losses import LOSSES
 from benchmarks.measure import Row, Setup, in_own_process, measure, save_batch, save_reference
-from benchmarks.states import REAL, SHAPES
+from benchmarks.states import REAL, SHAPES, has_fast_bf16
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -32,7 +32,7 @@ def add_problem_arguments(parser: argparse.ArgumentParser) -> None:
     add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="of: %(choices)s")
     add("--tokens", nargs="+", type=positive, default=[2048], help="token counts (default: 2048)")
     add("--states", choices=(*REAL, *SHAPES), default="real", help="real SmolLM2 states (default), or synthetic")
-    add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
+    add("--dtype", choices=DTYPES, help="default: bf16, or fp32 on a CPU that would emulate it")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -42,6 +42,7 @@ def checked_problem(parser: argparse.ArgumentParser, args: argparse.Namespace) -
     for name in args.contenders or ():
         if not set(args.losses) & set(CONTENDERS[name].losses):
             parser.error(f"--contenders {name}: it has only these losses: {', '.join(CONTENDERS[name].losses)}")
+    args.dtype = args.dtype or ("bf16" if has_fast_bf16(args.device) else "fp32")
     if not args.contenders:
         args.contenders = [name for name, each in CONTENDERS.items() if args.device == "cuda" or not each.needs_gpu]
     return args

@@ -60,6 +60,13 @@ class Batch(NamedTuple):
         )
 
 
+def has_fast_bf16(device: str) -> bool:
+    """Where it is emulated, bf16 would slow the peers many times over."""
+    from opdkern.train.hardware import choose_dtype
+
+    return device == "cuda" or choose_dtype("auto", torch.device(device)) == torch.bfloat16
+
+
 def sequence_length(tokens: int) -> int:
     return math.gcd(tokens, 256)
 

@@ -16,6 +16,7 @@ from benchmarks.hosts.job import Job
 from benchmarks.hosts.measure import EXTRA_STEPS, Result, measure
 from benchmarks.measure import in_own_process
 from benchmarks.race import positive
+from benchmarks.states import has_fast_bf16
 
 
 def add_job_arguments(parser: argparse.ArgumentParser, precisions: Sequence[str]) -> None:
@@ -25,13 +26,15 @@ def add_job_arguments(parser: argparse.ArgumentParser, precisions: Sequence[str]
     add("--batch", type=positive, default=16, help="responses in a step (default: 16)")
     add("--tokens", type=positive, default=64, help="tokens in a response (default: 64)")
     add("--steps", type=positive, default=3, help=f"timed steps, after {EXTRA_STEPS} others (default: 3)")
-    add("--precision", choices=precisions, default=precisions[0], help="mixed is fp32 weights under bf16 autocast")
+    add("--precision", choices=precisions, help="mixed is fp32 weights under bf16 autocast")
+    parser.set_defaults(bf16_precision=precisions[0])
     add("--checkpointing", action="store_true", help="recompute activations, which is leaner and slower")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
 
 
 def announce_job(args: argparse.Namespace) -> Job:
     """The job that the options ask for, which is printed with the hardware and versions."""
+    args.precision = args.precision or (args.bf16_precision if has_fast_bf16(args.device) else "fp32")
     job = Job(**{each.name: getattr(args, each.name) for each in fields(Job)} | {"steps": args.steps + EXTRA_STEPS})
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     environment = in_own_process(partial(report.environment, torch.device(job.device)))

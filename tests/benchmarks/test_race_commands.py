@@ -77,3 +77,10 @@ def test_an_option_that_cannot_act_is_refused(options, capsys):
 )
 def test_a_stage_of_the_gpu_check_reports_how_it_ended(tmp_path, code, seconds, verdict):
     assert verdict in gpu_check.run_stage(["-c", code], dict(os.environ), tmp_path / "stage.log", seconds)
+
+
+@pytest.mark.parametrize(("fast_bf16", "dtype"), [(True, "bf16"), (False, "fp32")])
+def test_peers_are_not_raced_in_emulated_bf16_unless_asked(monkeypatch, fast_bf16, dtype):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: fast_bf16)
+    assert race.parse_arguments(["--device", "cpu"]).dtype == dtype
+    assert race.parse_arguments(["--device", "cpu", "--dtype", "bf16"]).dtype == "bf16"
