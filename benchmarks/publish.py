@@ -28,7 +28,8 @@ def plot(rows: list[Row], hardware: str) -> Figure:
                 axes.plot(*point, "s", color="black")
             axes.annotate(name, point, xytext=(4, 6), textcoords="offset points", fontsize=9)
     axes.plot(*zip(*sorted(ours), strict=True), "o-", label="opdkern, exact, by max_workspace in MiB")
-    axes.set(xscale="log", xlabel="extra memory, MiB", ylabel="forward and backward, ms", ylim=(0, None))
+    axes.margins(0.12)
+    axes.set(xlabel="extra memory, MiB", ylabel="forward and backward, ms", xlim=(0, None), ylim=(0, None))
     axes.set_title(f"{rows[0].loss}, {rows[0].tokens:,} tokens, {hardware}")
     axes.legend()
     return figure
