@@ -30,7 +30,7 @@ set(rows csrc/rows.cpp OPDKERN_ROW_KERNELS)
 set(product csrc/product/matmul.cpp OPDKERN_MULTIPLY)
 add_kernels(${rows} baseline_kernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma)
+  set(avx2 -mavx2 -mfma -mno-avx512f)  # whatever -march the user gives: the sources go by these macros
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   add_kernels(${rows} avx2_kernels ${avx2})
   add_kernels(${rows} avx512_kernels ${avx512})
