@@ -91,7 +91,8 @@ def test_the_product_at_any_edge_layout_and_thread_count(best_device, product, m
         whole = torch.full(
             (columns + 2, rows + 2) if flip else (rows + 2, columns + 2), torch.nan, dtype=dtype, device=best_device
         )
-        inner = whole[1:-1, 1:-1].uniform_(0.1, 2)
+        inner = whole[1:-1, 1:-1].normal_().add_(1)
+        inner.masked_fill_(inner == 0, 1)  # a product of zero has no relative error
         return inner.T if flip else inner, whole
 
     (a, _), (b, _) = fenced(m, k, flips[0], dtype), fenced(k, n, flips[1], weight_dtype)
